@@ -1,0 +1,108 @@
+//! What a backend implements.
+
+use std::fmt::Debug;
+use std::io;
+use std::sync::Arc;
+
+use longbus_memory::Lease;
+use uuid::Uuid;
+
+use crate::{Completion, Error, Io, Op};
+
+/// What hosts and operators are told about a backend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Info {
+    /// A few words for people, such as a file's path.
+    pub description: String,
+    /// Names the contents: the same for as long as they last, and different for any others.
+    pub uuid: Uuid,
+    /// The capacity, a multiple of `block_bytes`.
+    pub size_bytes: u64,
+    /// Every offset and length is a multiple of this: 512 or 4096.
+    pub block_bytes: u32,
+    /// Writes that are multiples of this are the cheapest. At least `block_bytes`.
+    pub physical_block_bytes: u32,
+    /// Every change is refused with [`Error::ReadOnly`].
+    pub read_only: bool,
+    /// A completed write can be lost until it is flushed.
+    pub volatile_cache: bool,
+}
+
+impl Info {
+    /// A writable backend with a volatile cache, whose physical and logical blocks are alike.
+    pub fn new(description: String, uuid: Uuid, size_bytes: u64, block_bytes: u32) -> Self {
+        Self {
+            description,
+            uuid,
+            size_bytes,
+            block_bytes,
+            physical_block_bytes: block_bytes,
+            read_only: false,
+            volatile_cache: true,
+        }
+    }
+}
+
+/// A disk. It is shared between threads, each of which does I/O through a [`Channel`] of its own.
+pub trait Backend: Debug + Send + Sync {
+    /// Describes the disk, without waiting for it.
+    fn info(&self) -> Info;
+
+    /// Opens a channel for the thread that owns `io`, without waiting for the disk.
+    fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>>;
+}
+
+/// One thread's way to a [`Backend`]. No method waits for a disk.
+///
+/// Callers pass whole blocks inside the capacity, and keep the channel until its operations have
+/// completed and its leases have ended.
+pub trait Channel {
+    /// Starts an operation. Operations in flight together take effect in any order.
+    fn submit(&mut self, io: &mut Io, op: Op) -> Submitted;
+
+    /// Writes straight from the caller's memory, as [`OpKind::Write`](crate::OpKind::Write) would.
+    /// Returns `None`, having done nothing, if that might wait.
+    fn write_now(&mut self, _offset_bytes: u64, _data: &[u8]) -> Option<Result<(), Error>> {
+        None
+    }
+
+    /// Lends the memory that holds a range, if there is any.
+    fn lend(&mut self, _access: Access, _offset_bytes: u64, _len_bytes: usize) -> Option<Lease> {
+        None
+    }
+
+    /// Ends a lease from [`lend`](Self::lend).
+    fn end_lease(&mut self, _lease: Lease, _end: LeaseEnd) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// What became of a submitted operation.
+#[derive(Debug)]
+pub enum Submitted {
+    /// It is over already.
+    Done(Completion),
+    /// It will come out of [`Io::poll`].
+    Pending,
+    /// There is no room. Submit it again later; a completion usually makes room.
+    Full(Op),
+}
+
+/// What a lease is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// It holds the range's data.
+    Read,
+    /// It will be filled with new data.
+    Write,
+}
+
+/// How a lease ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeaseEnd {
+    /// All of a write lease was filled, and counts as written.
+    Commit,
+    /// A read is over, or a write was given up. The range of the latter may hold new bytes.
+    Abandon,
+}

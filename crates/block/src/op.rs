@@ -1,0 +1,78 @@
+//! Operations and their results.
+
+use longbus_memory::Buffers;
+
+/// What an operation does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OpKind {
+    /// Fills all of `data`, or fails.
+    Read,
+    /// Stores `data`.
+    Write,
+    /// Makes durable every change that completed before it was submitted, on any channel. Once
+    /// one has failed, all later ones fail.
+    Flush,
+    /// Makes the range read as zeros, keeping its space where the storage can.
+    WriteZeroes,
+    /// Makes the range read as zeros, freeing its space where the storage can.
+    Deallocate,
+}
+
+/// A request to a backend. It owns its buffers until it completes.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Op {
+    /// The caller's own mark, returned unchanged.
+    pub tag: u64,
+    /// What to do.
+    pub kind: OpKind,
+    /// Where the range starts. Zero for a flush.
+    pub offset_bytes: u64,
+    /// The length of the range: for reads and writes, that of `data`. Zero for a flush.
+    pub len_bytes: u64,
+    /// Page-aligned buffers for a read or write. Other kinds return it untouched.
+    pub data: Buffers,
+}
+
+impl Op {
+    /// An operation on `len_bytes` at `offset_bytes`.
+    #[inline]
+    pub fn new(tag: u64, kind: OpKind, offset_bytes: u64, len_bytes: u64, data: Buffers) -> Self {
+        Self { tag, kind, offset_bytes, len_bytes, data }
+    }
+
+    /// Ends the operation.
+    #[inline]
+    pub fn complete(self, result: Result<(), Error>) -> Completion {
+        Completion { op: self, result }
+    }
+}
+
+/// An operation that is over.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The operation, with its buffers.
+    pub op: Op,
+    /// Whether all of it was done.
+    pub result: Result<(), Error>,
+}
+
+/// Why an operation failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The storage, or a quota on it, is full.
+    #[error("the storage is full")]
+    NoSpace,
+    /// The disk is served read-only.
+    #[error("the disk is read-only")]
+    ReadOnly,
+    /// An earlier flush failed, so writes may have been lost.
+    #[error("an earlier sync failed, so written data may have been lost")]
+    SyncFailed,
+    /// The operating system gave this error number.
+    #[error("{}", std::io::Error::from_raw_os_error(*.0))]
+    Os(i32),
+}

@@ -1,0 +1,32 @@
+//! A copy that goes around the CPU's caches, and so never reads its destination.
+
+/// Copies `from` to `to`. The bytes are visible to other threads when it returns.
+///
+/// # Safety
+/// `to` must be writable for `from.len()` bytes, and not overlap `from`.
+#[inline]
+pub(crate) unsafe fn copy(from: &[u8], to: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    if (to.addr() | from.len()).is_multiple_of(64) && is_x86_feature_detected!("avx") {
+        // SAFETY: the CPU has AVX, the alignment was just checked, and the caller vouches for `to`.
+        return unsafe { stream_lines(from, to) };
+    }
+    // SAFETY: the caller vouches for `to`.
+    unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+}
+
+/// # Safety
+/// As for [`copy`]; also, `to` and the length must be multiples of 64.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn stream_lines(from: &[u8], to: *mut u8) {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    for (index, piece) in from.as_chunks::<32>().0.iter().enumerate() {
+        // SAFETY: `piece` is 32 readable bytes, and this load needs no alignment.
+        let value = unsafe { _mm256_loadu_si256(piece.as_ptr().cast()) };
+        // SAFETY: `to` is aligned and has room for as many pieces as `from`; the fence follows.
+        unsafe { _mm256_stream_si256(to.cast::<__m256i>().wrapping_add(index), value) };
+    }
+    _mm_sfence();
+}
