@@ -47,6 +47,11 @@ impl Op {
     pub fn complete(self, result: Result<(), Error>) -> Completion {
         Completion { op: self, result }
     }
+
+    #[inline]
+    pub(crate) fn is_zeroing(&self) -> bool {
+        matches!(self.kind, OpKind::WriteZeroes | OpKind::Deallocate)
+    }
 }
 
 /// An operation that is over.
@@ -75,4 +80,17 @@ pub enum Error {
     /// The operating system gave this error number.
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Os(i32),
+}
+
+impl Error {
+    pub(crate) fn from_errno(errno: i32) -> Self {
+        match errno {
+            libc::ENOSPC | libc::EDQUOT => Self::NoSpace,
+            _ => Self::Os(errno),
+        }
+    }
+
+    pub(crate) fn from_io(error: &std::io::Error) -> Self {
+        Self::from_errno(error.raw_os_error().unwrap_or(libc::EIO))
+    }
 }

@@ -1,0 +1,65 @@
+//! A disk that keeps nothing.
+
+use std::io;
+use std::sync::Arc;
+
+use longbus_memory::{Lease, Lender, SharedMemory};
+use uuid::Uuid;
+
+use crate::open_error::check_geometry;
+use crate::{Access, Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
+
+/// The longest read that is answered with a lease.
+const ZEROS_BYTES: usize = 1 << 20;
+
+/// Drops what is written and reads as zeros. It measures everything but the storage.
+#[derive(Debug)]
+pub struct NullDisk {
+    info: Info,
+    zeros: SharedMemory,
+}
+
+impl NullDisk {
+    /// A disk of `size_bytes`, in blocks of 512 or 4096 bytes.
+    pub fn new(size_bytes: u64, block_bytes: u32) -> Result<Self, OpenError> {
+        const OBJECT: &str = "a null disk";
+        check_geometry(OBJECT, size_bytes, block_bytes)?;
+        let zeros = SharedMemory::new("longbus-zeros", ZEROS_BYTES).map_err(|error| {
+            OpenError::new(error.kind(), OBJECT, error, "raise the limits on files and memory")
+        })?;
+        let mut info = Info::new("null".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
+        info.volatile_cache = false;
+        Ok(Self { info, zeros })
+    }
+}
+
+impl Backend for NullDisk {
+    fn info(&self) -> Info {
+        self.info.clone()
+    }
+
+    fn open(self: Arc<Self>, _io: &mut Io) -> io::Result<Box<dyn Channel>> {
+        Ok(Box::new(NullChannel { zeros: self.zeros.lender() }))
+    }
+}
+
+struct NullChannel {
+    zeros: Lender,
+}
+
+impl Channel for NullChannel {
+    fn submit(&mut self, _io: &mut Io, mut op: Op) -> Submitted {
+        if op.kind == OpKind::Read {
+            op.data.zero();
+        }
+        Submitted::Done(op.complete(Ok(())))
+    }
+
+    fn write_now(&mut self, _offset_bytes: u64, _data: &[u8]) -> Option<Result<(), Error>> {
+        Some(Ok(()))
+    }
+
+    fn lend(&mut self, access: Access, _offset_bytes: u64, len_bytes: usize) -> Option<Lease> {
+        (access == Access::Read && len_bytes <= ZEROS_BYTES).then(|| self.zeros.lease(0, len_bytes))
+    }
+}
