@@ -4,6 +4,12 @@
 //! [`Channel`] to each disk that it uses, and collects completions from the `Io`. No call on a
 //! channel or an `Io` waits for a disk.
 //!
+//! | Backend | Its contents |
+//! |---|---|
+//! | [`FileDisk`] | A file or block device, through io_uring or, where that is refused, threads |
+//! | [`MemoryDisk`] | Memory, which it can lend |
+//! | [`NullDisk`] | None: it reads as zeros |
+//!
 //! ```
 //! use std::sync::Arc;
 //!
@@ -33,6 +39,7 @@
 //! ```
 
 mod backend;
+mod file;
 mod io;
 mod memory;
 mod null;
@@ -42,6 +49,7 @@ mod page_map;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
+pub use file::{FileDisk, FileOptions};
 pub use io::{Completer, Io};
 pub use memory::MemoryDisk;
 pub use null::NullDisk;

@@ -77,6 +77,9 @@ pub enum Error {
     /// An earlier flush failed, so writes may have been lost.
     #[error("an earlier sync failed, so written data may have been lost")]
     SyncFailed,
+    /// The file or device has become smaller than the disk, and what lay beyond is lost.
+    #[error("the file has shrunk, so part of the disk is lost")]
+    Shrunk,
     /// The operating system gave this error number.
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Os(i32),

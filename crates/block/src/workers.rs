@@ -75,6 +75,12 @@ impl<S: Blocking> Workers<S> {
         Self::new(max_threads, 1)
     }
 
+    /// Executes one operation at a time, and gives its result to all that were queued when it
+    /// began. That suits flushes.
+    pub(crate) fn merging() -> Self {
+        Self::new(1, CHANNEL_DEPTH)
+    }
+
     fn new(max_threads: usize, max_merged: usize) -> Self {
         let state =
             State { queue: VecDeque::new(), threads: 0, sleeping: 0, busy: 0, closed: false };

@@ -1,0 +1,127 @@
+//! A disk in a file or on a block device.
+
+mod claims;
+mod identity;
+mod open;
+pub(crate) mod ring;
+mod storage;
+mod transfer;
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustix::io::ReadWriteFlags;
+
+use self::storage::{Medium, Storage};
+use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port, Workers};
+use crate::{Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
+
+/// The most threads that read, write and zero one disk.
+const MAX_THREADS: usize = 16;
+
+/// How to serve a file or block device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FileOptions {
+    /// The block size that hosts see: 512, the default, or 4096. The storage's own may be larger.
+    pub block_bytes: u32,
+    /// Refuse every change, and share the file with other readers.
+    pub read_only: bool,
+    /// Bypass the page cache (`O_DIRECT`). A file in memory has none to bypass.
+    pub direct: bool,
+}
+
+impl Default for FileOptions {
+    fn default() -> Self {
+        Self { block_bytes: 512, read_only: false, direct: false }
+    }
+}
+
+/// A regular file or a block device, locked for as long as the disk or a channel to it exists.
+#[derive(Debug)]
+pub struct FileDisk {
+    info: Info,
+    storage: Arc<Storage>,
+    workers: Workers<Storage>,
+    flusher: Workers<Storage>,
+}
+
+impl FileDisk {
+    /// Opens and locks `path`, whose size becomes the capacity. This may wait for the disk.
+    pub fn open(path: impl AsRef<Path>, options: &FileOptions) -> Result<Self, OpenError> {
+        let (info, storage) = open::open(path.as_ref(), options)?;
+        let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
+        Ok(Self { info, storage: Arc::new(storage), workers, flusher })
+    }
+}
+
+impl Backend for FileDisk {
+    fn info(&self) -> Info {
+        self.info.clone()
+    }
+
+    fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
+        let (port, storage) = (Port::new(&self.storage, io), Arc::clone(&self.storage));
+        Ok(Box::new(FileChannel { disk: self, storage, port }))
+    }
+}
+
+struct FileChannel {
+    disk: Arc<FileDisk>,
+    storage: Arc<Storage>,
+    port: Port<Storage>,
+}
+
+impl FileChannel {
+    /// Starts a read or write on storage that can say when it would wait.
+    fn transfer(&self, io: &mut Io, mut op: Op) -> Submitted {
+        let storage = &*self.storage;
+        if storage.medium == Medium::Cached && op.kind == OpKind::Read {
+            // Whatever stops this attempt, the one that may wait finds out what it means.
+            let flags = ReadWriteFlags::NOWAIT;
+            if transfer::read(&storage.file, op.offset_bytes, &mut op.data, flags).is_ok() {
+                return Submitted::Done(op.complete(Ok(())));
+            }
+        }
+        if storage.is_aligned(&op)
+            && let Some(ring) = io.ring()
+        {
+            let Some(port) = self.port.admit() else {
+                return Submitted::Full(op);
+            };
+            if storage.try_claim(&op) {
+                ring.start(port, op);
+                return Submitted::Pending;
+            }
+        }
+        self.disk.workers.submit(&self.port, op)
+    }
+}
+
+impl Channel for FileChannel {
+    fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
+        if let Err(error) = self.storage.check(op.kind, op.offset_bytes, op.len_bytes) {
+            return Submitted::Done(op.complete(Err(error)));
+        }
+        match (self.storage.medium, op.kind) {
+            (Medium::Memory, _) if !op.is_zeroing() || op.len_bytes <= INLINE_ZEROING_BYTES => {
+                let result = self.storage.execute(&mut op);
+                Submitted::Done(op.complete(result))
+            }
+            (Medium::Cached | Medium::Direct, OpKind::Read | OpKind::Write) => {
+                self.transfer(io, op)
+            }
+            (_, OpKind::Flush) => self.disk.flusher.submit(&self.port, op),
+            _ => self.disk.workers.submit(&self.port, op),
+        }
+    }
+
+    fn write_now(&mut self, offset_bytes: u64, data: &[u8]) -> Option<Result<(), Error>> {
+        let storage = &*self.storage;
+        (storage.medium == Medium::Memory).then(|| {
+            storage.check(OpKind::Write, offset_bytes, data.len() as u64)?;
+            transfer::write_slice(&storage.file, offset_bytes, data)
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! Reads and writes through one thread's io_uring.
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, AsRawFd};
+use std::{fmt, io, mem};
+
+use io_uring::types::Fd;
+use io_uring::{IoUring, opcode, squeue};
+use longbus_reactor::Waker;
+
+use super::storage::Storage;
+use super::transfer::STUCK;
+use crate::workers::{CHANNEL_DEPTH, Port};
+use crate::{Completion, Error, Op, OpKind};
+
+/// More operations than this, started between two polls, take more than one system call.
+const SUBMISSIONS: u32 = 512;
+/// The kernel keeps any completions beyond these until there is room.
+const COMPLETIONS: u32 = 2048;
+/// The kernel starts a thread for a call only when all its others are waiting. Its default limit
+/// is four a core, which one stalled disk could use up.
+const KERNEL_THREADS: u32 = 16384;
+/// The most buffers that Linux takes in one call (`UIO_MAXIOV`).
+const MAX_PIECES: usize = 1024;
+
+pub(crate) struct Ring {
+    ring: IoUring,
+    waker: Waker,
+    slots: Vec<Slot>,
+    free: Vec<usize>,
+    /// The slots that have yet to go into the submission queue.
+    ready: VecDeque<usize>,
+}
+
+#[derive(Default)]
+struct Slot {
+    transfer: Option<Transfer>,
+    /// The kernel reads this list, which stays in place when the slot moves.
+    pieces: Vec<Piece>,
+}
+
+struct Transfer {
+    port: Port<Storage>,
+    op: Op,
+    done_bytes: usize,
+    /// The kernel has refused once to start it without waiting.
+    may_wait: bool,
+}
+
+#[repr(transparent)]
+struct Piece(libc::iovec);
+
+// SAFETY: it is the address of a buffer that its slot owns, and only the kernel follows it.
+unsafe impl Send for Piece {}
+// SAFETY: as above.
+unsafe impl Sync for Piece {}
+
+impl Ring {
+    /// Fails where io_uring is refused, or older than Linux 5.15.
+    pub(crate) fn new(waker: &Waker) -> io::Result<Self> {
+        let mut plain = IoUring::builder();
+        plain.setup_cqsize(COMPLETIONS);
+        // From Linux 5.19, completions can wait for our next system call instead of interrupting.
+        let cooperative =
+            plain.clone().setup_coop_taskrun().setup_taskrun_flag().build(SUBMISSIONS);
+        let ring = cooperative.or_else(|_| plain.build(SUBMISSIONS))?;
+        ring.submitter().register_iowq_max_workers(&mut [KERNEL_THREADS, 0])?;
+        ring.submitter().register_eventfd(waker.as_fd().as_raw_fd())?;
+        Ok(Self {
+            ring,
+            waker: waker.clone(),
+            slots: Vec::with_capacity(CHANNEL_DEPTH),
+            free: Vec::with_capacity(CHANNEL_DEPTH),
+            ready: VecDeque::with_capacity(CHANNEL_DEPTH),
+        })
+    }
+
+    /// Queues an aligned read or write that has its claim, until the next poll.
+    pub(super) fn start(&mut self, port: Port<Storage>, op: Op) {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot::default());
+            self.slots.len() - 1
+        });
+        self.slots[index].transfer = Some(Transfer { port, op, done_bytes: 0, may_wait: false });
+        self.ready.push_back(index);
+    }
+
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.free.len() == self.slots.len()
+    }
+
+    pub(crate) fn poll(&mut self, done: &mut Vec<Completion>) {
+        loop {
+            let entered = !self.fill() || self.ring.submit().is_ok();
+            self.reap(done);
+            let queue = self.ring.submission();
+            if self.ready.is_empty() && queue.is_empty() && !queue.cq_overflow() {
+                return;
+            }
+            if !entered {
+                // The kernel is short of memory. No completion need follow, so come back unasked.
+                return self.waker.wake();
+            }
+        }
+    }
+
+    /// Moves ready slots to the submission queue, and tells whether the kernel has work to do.
+    fn fill(&mut self) -> bool {
+        let mut queue = self.ring.submission();
+        while !queue.is_full()
+            && let Some(index) = self.ready.pop_front()
+        {
+            let entry = self.slots[index].entry().user_data(index as u64);
+            // SAFETY: the slot owns the buffers, the list and the file that the entry names. It
+            // leaves them alone until the completion arrives, and `drop` leaks them if none does.
+            unsafe { queue.push(&entry) }.expect("the queue has room");
+        }
+        !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
+    }
+
+    fn reap(&mut self, done: &mut Vec<Completion>) {
+        for entry in self.ring.completion() {
+            let index = usize::try_from(entry.user_data()).expect("it was a slot's index");
+            let place = &mut self.slots[index].transfer;
+            let mut transfer = place.take().expect("a slot completes once");
+            if let Some(result) = transfer.advance(entry.result()) {
+                transfer.port.storage().release(&transfer.op);
+                done.push(transfer.op.complete(result));
+                self.free.push(index);
+            } else {
+                *place = Some(transfer);
+                self.ready.push_back(index);
+            }
+        }
+    }
+}
+
+impl Slot {
+    /// The request for what is left of the transfer.
+    fn entry(&mut self) -> squeue::Entry {
+        let Transfer { port, op, done_bytes, may_wait } =
+            self.transfer.as_mut().expect("a ready slot is in use");
+        let pieces = op.data.slices_mut(*done_bytes..op.data.len()).take(MAX_PIECES);
+        self.pieces.clear();
+        self.pieces.extend(pieces.map(|piece| {
+            Piece(libc::iovec { iov_base: piece.as_mut_ptr().cast(), iov_len: piece.len() })
+        }));
+
+        let file = Fd(port.storage().file.as_raw_fd());
+        let offset = op.offset_bytes + *done_bytes as u64;
+        // A length that does not fit makes a short transfer, which is continued.
+        let clamp = |len: usize| u32::try_from(len).unwrap_or(1 << 30);
+        let (list, count) = (self.pieces.as_ptr().cast(), clamp(self.pieces.len()));
+        let entry = match (&self.pieces[..], op.kind == OpKind::Read) {
+            ([Piece(only)], true) => {
+                opcode::Read::new(file, only.iov_base.cast(), clamp(only.iov_len))
+                    .offset(offset)
+                    .build()
+            }
+            ([Piece(only)], false) => {
+                opcode::Write::new(file, only.iov_base.cast(), clamp(only.iov_len))
+                    .offset(offset)
+                    .build()
+            }
+            (_, true) => opcode::Readv::new(file, list, count).offset(offset).build(),
+            (_, false) => opcode::Writev::new(file, list, count).offset(offset).build(),
+        };
+        if *may_wait { entry.flags(squeue::Flags::ASYNC) } else { entry }
+    }
+}
+
+impl Transfer {
+    /// Takes the kernel's answer. Returns the outcome, or `None` if there is more to do.
+    fn advance(&mut self, answer: i32) -> Option<Result<(), Error>> {
+        let Ok(moved) = usize::try_from(answer) else {
+            let again = match -answer {
+                libc::EINTR => true,
+                libc::EAGAIN => !mem::replace(&mut self.may_wait, true),
+                _ => false,
+            };
+            return (!again).then(|| Err(Error::from_errno(-answer)));
+        };
+        self.done_bytes += moved;
+        if self.done_bytes >= self.op.data.len() {
+            Some(Ok(()))
+        } else if moved > 0 {
+            None
+        } else if self.op.kind == OpKind::Read {
+            Some(Err(self.port.storage().met_end()))
+        } else {
+            Some(Err(STUCK))
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // The kernel may still use these buffers, and a stalled disk may never let go of them.
+        self.slots.drain(..).filter(|slot| slot.transfer.is_some()).for_each(mem::forget);
+    }
+}
+
+impl fmt::Debug for Ring {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Ring({} in flight)", self.slots.len() - self.free.len())
+    }
+}

@@ -1,0 +1,186 @@
+//! One I/O thread's view of a disk, and the checks that every kind of disk must pass.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use longbus_block::{
+    Backend, Channel, Completion, Error, FileDisk, FileOptions, Io, Op, OpKind, OpenError,
+    Submitted,
+};
+use longbus_memory::{Buffers, Cache, Pool};
+use longbus_reactor::{Events, Reactor};
+
+pub const MIB: u64 = 1 << 20;
+/// Only a lost wake-up or a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn create(path: &Path, size_bytes: u64) {
+    File::create(path).unwrap().set_len(size_bytes).unwrap();
+}
+
+/// Opens a file with options as on the command line, such as `"ro,direct"`.
+pub fn open(path: &Path, words: &str) -> Result<Arc<dyn Backend>, OpenError> {
+    let mut options = FileOptions::default();
+    options.read_only = words.contains("ro");
+    options.direct = words.contains("direct");
+    options.block_bytes = if words.contains("block=4096") { 4096 } else { 512 };
+    Ok(Arc::new(FileDisk::open(path, &options)?))
+}
+
+pub struct Rig {
+    pub channel: Box<dyn Channel>,
+    pub io: Io,
+    pub cache: Cache,
+    pub done: Vec<Completion>,
+    reactor: Reactor,
+    events: Events,
+}
+
+impl Rig {
+    pub fn new(disk: &Arc<dyn Backend>) -> Self {
+        let reactor = Reactor::new().unwrap();
+        let mut io = Io::new(reactor.waker().clone());
+        let channel = Arc::clone(disk).open(&mut io).unwrap();
+        let cache = Pool::new(4096, 4096).unwrap().cache(4096);
+        Self { channel, io, cache, done: Vec::with_capacity(1024), reactor, events: Events::new() }
+    }
+
+    /// An operation whose buffers, if it needs any, hold `bytes`.
+    pub fn op(&mut self, kind: OpKind, offset: u64, bytes: &[u8]) -> Op {
+        let mut data = Buffers::new();
+        assert!(self.cache.take(bytes.len(), &mut data));
+        data.write_at(0, bytes);
+        Op::new(offset, kind, offset, bytes.len() as u64, data)
+    }
+
+    /// Submits `op`, or gives it back if the channel is full.
+    pub fn start(&mut self, op: Op) -> Option<Op> {
+        match self.channel.submit(&mut self.io, op) {
+            Submitted::Done(completion) => self.done.push(completion),
+            Submitted::Pending => {}
+            Submitted::Full(op) => return Some(op),
+        }
+        None
+    }
+
+    /// Sleeps until `count` operations have completed.
+    pub fn wait_for(&mut self, count: usize) {
+        self.io.poll(&mut self.done);
+        while self.done.len() < count {
+            let asleep = Instant::now();
+            self.reactor.wait(&mut self.events, Some(PATIENCE)).unwrap();
+            assert!(asleep.elapsed() < PATIENCE, "nothing woke the thread");
+            self.io.poll(&mut self.done);
+        }
+    }
+
+    /// Runs operations together, and returns their results in any order.
+    pub fn run_all(&mut self, ops: Vec<Op>) -> Vec<Result<Vec<u8>, Error>> {
+        let count = ops.len();
+        for mut op in ops {
+            while let Some(refused) = self.start(op) {
+                op = refused;
+                self.wait_for(self.done.len() + 1);
+            }
+        }
+        self.wait_for(count);
+        let finish = |mut completion: Completion| {
+            let mut bytes = vec![0; completion.op.data.len()];
+            completion.op.data.read_at(0, &mut bytes);
+            self.cache.give(&mut completion.op.data);
+            completion.result.map(|()| bytes)
+        };
+        self.done.drain(..).map(finish).collect()
+    }
+
+    pub fn read(&mut self, offset: u64, len: usize) -> Result<Vec<u8>, Error> {
+        let op = self.op(OpKind::Read, offset, &vec![0xee; len]);
+        self.run_all(vec![op]).remove(0)
+    }
+
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        let op = self.op(OpKind::Write, offset, bytes);
+        self.run_all(vec![op]).remove(0).map(drop)
+    }
+
+    /// Runs an operation that has no data.
+    pub fn order(&mut self, kind: OpKind, offset: u64, len: u64) -> Result<(), Error> {
+        self.run_all(vec![Op::new(0, kind, offset, len, Buffers::new())]).remove(0).map(drop)
+    }
+
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.order(OpKind::Flush, 0, 0)
+    }
+}
+
+/// Does random operations on a disk of zeros, comparing each read with a copy, which it returns.
+pub fn check_against_model(disk: &Arc<dyn Backend>) -> Vec<u8> {
+    let (info, mut rig, mut random) = (disk.info(), Rig::new(disk), fastrand::Rng::with_seed(2));
+    let mut model = vec![0; usize::try_from(info.size_bytes).unwrap()];
+    let mut noise = vec![0; model.len() + 4096];
+    random.fill(&mut noise);
+    let block = info.block_bytes as usize;
+    for step in 0..300 {
+        let blocks = model.len() / block;
+        let most = [2, 20, 20, blocks][random.usize(..4)];
+        let count = random.usize(1..=most);
+        let start = random.usize(..=blocks - count) * block;
+        let (offset, len) = (start as u64, count * block);
+        let range = &mut model[start..start + len];
+        match random.u8(..12) {
+            0..4 => assert!(rig.read(offset, len).unwrap() == range, "step {step} of {info:?}"),
+            choice @ 4..9 => {
+                range.copy_from_slice(&noise[random.usize(..4096)..][..len]);
+                let now = (choice < 6).then(|| rig.channel.write_now(offset, range)).flatten();
+                now.unwrap_or_else(|| rig.write(offset, range)).unwrap();
+            }
+            choice @ 9..11 => {
+                let kind = if choice == 9 { OpKind::WriteZeroes } else { OpKind::Deallocate };
+                rig.order(kind, offset, len as u64).unwrap();
+                range.fill(0);
+            }
+            _ if step % 8 == 0 => rig.flush().unwrap(),
+            _ => {}
+        }
+    }
+    assert!(rig.read(0, model.len()).unwrap() == model, "the end of {info:?}");
+    model
+}
+
+/// Four threads change the 512-byte blocks of the same pages at once, and none may undo another's.
+pub fn check_racing_neighbours(disk: &Arc<dyn Backend>) {
+    const PAGES: u64 = 16;
+    let race = |job: &(dyn Fn(&mut Rig, u64, u64) -> Op + Sync)| {
+        thread::scope(|scope| {
+            for thread in 0..4 {
+                scope.spawn(move || {
+                    let mut rig = Rig::new(disk);
+                    let ops = (0..PAGES).map(|page| job(&mut rig, thread, page * 4096)).collect();
+                    assert!(rig.run_all(ops).iter().all(Result::is_ok));
+                });
+            }
+        });
+        Rig::new(disk).read(0, 16 * 4096).unwrap()
+    };
+    for round in 1..=10 {
+        // Each thread has its own quarter of every page.
+        let read = race(&|rig, thread, page| match thread {
+            3 => Op::new(0, OpKind::WriteZeroes, page + 3072, 1024, Buffers::new()),
+            _ => rig.op(OpKind::Write, page + thread * 1024, &[round; 1024]),
+        });
+        assert!(
+            read.chunks(4096)
+                .all(|page| page[..3072] == [round; 3072] && page[3072..] == [0; 1024])
+        );
+
+        // One writes whole pages. Either may win the first block, but the rest are its alone.
+        let read = race(&|rig, thread, page| match thread {
+            2 => rig.op(OpKind::Write, page, &[100 + round; 4096]),
+            _ => rig.op(OpKind::Write, page, &[200; 512]),
+        });
+        assert!(read.chunks(4096).all(|page| page[512..] == [100 + round; 3584]));
+    }
+}
