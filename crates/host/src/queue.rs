@@ -1,0 +1,223 @@
+//! One queue pair: submitting, polling and timing out.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use longbus_wire::fabrics::{Connect, ConnectData};
+use longbus_wire::opcode::{self, admin, nvm};
+use longbus_wire::zerocopy::IntoBytes;
+use longbus_wire::{Address, Command, Completion};
+
+use crate::slots::{Expect, Slots};
+use crate::transport::{self, Transport};
+use crate::{Data, Done, Error, Options, Result};
+
+/// The most data in one command, whatever the controller allows.
+pub(crate) const MAX_DATA_BYTES: u32 = 1 << 30;
+/// What every capsule of an admin or Fabrics command can carry.
+const ADMIN_IN_CAPSULE_BYTES: u32 = 8192;
+/// In the result of Connect: authenticate first.
+const AUTHENTICATION_REQUIRED: u64 = 3 << 17;
+const TIMEOUT_CHECKS: u32 = 8;
+
+/// A submission and completion queue, on a connection of its own. Dropping it disconnects.
+///
+/// [`read`](Self::read), [`write`](Self::write), [`flush`](Self::flush) and
+/// [`execute`](Self::execute) block. To keep many commands in flight:
+///
+/// ```no_run
+/// # fn example(queue: &mut longbus_host::Queue) -> longbus_host::Result<()> {
+/// use longbus_host::Data;
+/// use longbus_host::wire::{Command, opcode::nvm};
+///
+/// for block in 0..8 {
+///     queue.submit(Command::blocks(nvm::READ, 1, block, 0), Data::In(vec![0; 512]), block)?;
+/// }
+/// while let Some(done) = queue.wait()? {
+///     let done = done.success()?;
+///     println!("block {} starts with {}", done.tag, done.data.bytes()[0]);
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// An event loop instead waits for the queue's descriptor to be readable (or writable, while
+/// [`has_unsent`](Self::has_unsent)), then calls [`poll`](Self::poll), [`pop`](Self::pop),
+/// [`submit`](Self::submit) and [`send`](Self::send). Timeouts are noticed only in `poll`.
+pub struct Queue {
+    transport: Box<dyn Transport>,
+    slots: Slots,
+    id: u16,
+    pub(crate) in_capsule_bytes: u32,
+    timeout: Duration,
+    next_check: Instant,
+    failure: Option<Error>,
+}
+
+impl Queue {
+    /// Connects a queue, and returns it with the answer to Connect.
+    pub(crate) fn connect(
+        address: &Address,
+        options: &Options,
+        mut connect: Connect,
+        data: &ConnectData,
+    ) -> Result<(Self, Completion)> {
+        // The size counts from zero, and one entry always stays empty.
+        let depth = connect.sqsize.get();
+        let mut queue = Self {
+            transport: transport::open(address, depth, options)?,
+            slots: Slots::new(depth),
+            id: connect.qid.get(),
+            in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,
+            timeout: options.timeout,
+            next_check: Instant::now(),
+            failure: None,
+        };
+        if options.disable_flow_control {
+            connect.cattr |= Connect::DISABLE_FLOW_CONTROL;
+        }
+        let done = queue.execute(connect.into(), Data::Out(data.as_bytes().into()))?.success()?;
+        if done.completion.result.get() & AUTHENTICATION_REQUIRED != 0 {
+            return Err(Error::Unsupported("authentication, which the target requires,".into()));
+        }
+        queue.in_capsule_bytes = ADMIN_IN_CAPSULE_BYTES.min(options.max_in_capsule_bytes);
+        Ok((queue, done.completion))
+    }
+
+    /// The queue's identifier, as Abort needs it.
+    pub fn id(&self) -> u16 {
+        self.id
+    }
+
+    /// The most commands that it can hold.
+    pub fn depth(&self) -> usize {
+        self.slots.depth()
+    }
+
+    /// How many more it takes now. A command holds its place until it is popped.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.slots.room()
+    }
+
+    /// Queues a command without sending it, and returns the identifier that it was given.
+    ///
+    /// The identifier and the SGL are filled in; all else goes as it is, even past the
+    /// controller's limits. `tag` comes back in [`Done`].
+    #[inline]
+    pub fn submit(&mut self, mut command: Command, data: Data, tag: u64) -> Result<u16> {
+        self.check()?;
+        let Some(len_bytes) = u32::try_from(data.len()).ok().filter(|&len| len <= MAX_DATA_BYTES)
+        else {
+            return Err(Error::Argument("a command can move at most 1 GiB"));
+        };
+        let expect = match (self.id, command.opcode) {
+            (0, admin::ASYNC_EVENT_REQUEST) => Expect::Event,
+            (1.., nvm::READ | nvm::WRITE | nvm::COMPARE) | (_, opcode::FABRICS) => Expect::AllData,
+            _ => Expect::Answer,
+        };
+        let in_capsule = data.is_outgoing() && (1..=self.in_capsule_bytes).contains(&len_bytes);
+        let cid = self.slots.occupy(tag, data, len_bytes, expect)?;
+        command.cid = cid.into();
+        self.transport.submit(&mut self.slots, command, in_capsule);
+        Ok(cid)
+    }
+
+    /// Sends what is queued, in one system call if it can. Does not block.
+    #[inline]
+    pub fn send(&mut self) -> Result<()> {
+        self.check()?;
+        if !self.has_unsent() {
+            return Ok(());
+        }
+        self.transport.send(&mut self.slots).map_err(|error| self.fail(error))
+    }
+
+    /// Whether something waits for [`send`](Self::send).
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.transport.has_unsent()
+    }
+
+    /// Sends what is queued, handles what has arrived and checks for timeouts. Does not block.
+    ///
+    /// After an error, [`pop`](Self::pop) still gives the commands that finished before it.
+    pub fn poll(&mut self) -> Result<()> {
+        self.send()?;
+        self.transport.receive(&mut self.slots).map_err(|error| self.fail(error))?;
+        let now = Instant::now();
+        if now >= self.next_check {
+            self.next_check = now + self.timeout / TIMEOUT_CHECKS;
+            if self.slots.any_older(self.timeout, now) {
+                return Err(self.fail(Error::Timeout(self.timeout)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes the oldest finished command, without any I/O.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Done> {
+        self.slots.pop()
+    }
+
+    /// Blocks until a command has finished and takes it. `None` means that none is in flight.
+    pub fn wait(&mut self) -> Result<Option<Done>> {
+        if self.room() == self.depth() {
+            return self.check().map(|()| None);
+        }
+        self.block(Slots::pop).map(Some)
+    }
+
+    /// Submits any command and blocks until it has finished. A failing status is in the [`Done`],
+    /// not an error. Other commands stay in the queue.
+    pub fn execute(&mut self, command: Command, data: Data) -> Result<Done> {
+        let cid = self.submit(command, data, 0)?;
+        self.block(|slots| slots.take(cid))
+    }
+
+    fn block(&mut self, mut take: impl FnMut(&mut Slots) -> Option<Done>) -> Result<Done> {
+        let mut progress = self.send();
+        loop {
+            // A target may answer and hang up at once, and the answer says more.
+            if let Some(done) = take(&mut self.slots) {
+                return Ok(done);
+            }
+            progress?;
+            progress = self.turn(Duration::MAX);
+        }
+    }
+
+    /// Sleeps for at most `longest` until there may be something to do, and does it.
+    pub(crate) fn turn(&mut self, longest: Duration) -> Result<()> {
+        self.check()?;
+        let longest = longest.min(self.next_check.saturating_duration_since(Instant::now()));
+        transport::sleep(self.as_fd(), self.has_unsent(), longest)?;
+        self.poll()
+    }
+
+    #[inline]
+    fn check(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Ends the queue for good.
+    #[cold]
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
+        self.transport.close(&error);
+        self.failure.get_or_insert(error).clone()
+    }
+}
+
+impl AsFd for Queue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.transport.as_fd()
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Queue");
+        fields.field("id", &self.id).field("failure", &self.failure).finish_non_exhaustive()
+    }
+}
