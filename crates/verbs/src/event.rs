@@ -97,8 +97,7 @@ impl Subscribers {
                     events.pop_front();
                 }
                 events.push_back(event.clone());
-                // The write fails only after 2^64 others.
-                let _ = rustix::io::write(&inbox.ready, &1u64.to_ne_bytes());
+                inbox.ready.ring();
             }
         }
     }
@@ -109,8 +108,7 @@ impl Subscribers {
         filter: EventFilter,
         subjects: Option<Vec<Subject>>,
     ) -> Result<Notifier> {
-        let ready = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(Error::system("eventfd"))?;
+        let ready = Doorbell::new()?;
         let inbox = Arc::new(Inbox { filter, subjects, events: Mutex::default(), ready });
         let mut inboxes = lock(&self.0);
         inboxes.retain(|inbox| inbox.strong_count() > 0);
@@ -124,7 +122,7 @@ struct Inbox {
     filter: EventFilter,
     subjects: Option<Vec<Subject>>,
     events: Mutex<VecDeque<Event>>,
-    ready: OwnedFd,
+    ready: Doorbell,
 }
 
 /// The events that passed a filter, up to the latest 1,024. Its descriptor is readable while there
@@ -138,8 +136,7 @@ impl Notifier {
         let mut events = lock(&self.0.events);
         let event = events.pop_front()?;
         if events.is_empty() {
-            // The counter is not zero: it was raised, under this lock, with the event.
-            let _ = rustix::io::read(&self.0.ready, &mut [0; 8]);
+            self.0.ready.clear();
         }
         Some(event)
     }
@@ -163,6 +160,38 @@ impl AsFd for Notifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.ready.as_fd()
     }
+}
+
+/// A descriptor that is readable from `ring` until `clear`.
+#[derive(Debug)]
+pub(crate) struct Doorbell(OwnedFd);
+
+impl Doorbell {
+    pub(crate) fn new() -> Result<Self> {
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        eventfd(0, flags).map(Self).map_err(Error::system("eventfd"))
+    }
+
+    pub(crate) fn ring(&self) {
+        // The write fails only after 2^64 others.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn clear(&self) {
+        // The read fails only if it is clear already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The earlier of two deadlines, where `None` is never.
+pub(crate) fn earliest(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    one.into_iter().chain(other).min()
 }
 
 /// Locks a mutex whose contents stay valid if a holder panics.

@@ -385,6 +385,10 @@ impl Completion {
 pub trait Id: AsFd + Send + Sync {
     /// The device. A listener on a wildcard need not have one.
     fn device(&self) -> Result<Arc<dyn Device>>;
+    /// The device's port.
+    fn port(&self) -> u8 {
+        1
+    }
     /// The local address and port; for a request, the address that the peer asked for.
     fn local_address(&self) -> SocketAddr;
     /// The peer's address and port, once resolved or requested.
