@@ -44,6 +44,9 @@ pub struct FileDisk {
     info: Info,
     storage: Arc<Storage>,
     workers: Workers<Storage>,
+    /// For writes to a cached file, which the kernel does one at a time. A ring would not do: it
+    /// sorts them into 64 queues by a hash, where a stalled file holds up others.
+    writer: Option<Workers<Storage>>,
     flusher: Workers<Storage>,
 }
 
@@ -52,7 +55,9 @@ impl FileDisk {
     pub fn open(path: impl AsRef<Path>, options: &FileOptions) -> Result<Self, OpenError> {
         let (info, storage) = open::open(path.as_ref(), options)?;
         let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
-        Ok(Self { info, storage: Arc::new(storage), workers, flusher })
+        let cached_file = storage.medium == Medium::Cached && path.as_ref().is_file();
+        let writer = cached_file.then(Workers::serial);
+        Ok(Self { info, storage: Arc::new(storage), workers, writer, flusher })
     }
 }
 
@@ -84,6 +89,9 @@ impl FileChannel {
                 return Submitted::Done(op.complete(Ok(())));
             }
         }
+        if let (OpKind::Write, Some(writer)) = (op.kind, &self.disk.writer) {
+            return writer.submit(io, &self.port, op);
+        }
         if storage.is_aligned(&op)
             && let Some(ring) = io.ring()
         {
@@ -95,7 +103,7 @@ impl FileChannel {
                 return Submitted::Pending;
             }
         }
-        self.disk.workers.submit(&self.port, op)
+        self.disk.workers.submit(io, &self.port, op)
     }
 }
 
@@ -112,8 +120,8 @@ impl Channel for FileChannel {
             (Medium::Cached | Medium::Direct, OpKind::Read | OpKind::Write) => {
                 self.transfer(io, op)
             }
-            (_, OpKind::Flush) => self.disk.flusher.submit(&self.port, op),
-            _ => self.disk.workers.submit(&self.port, op),
+            (_, OpKind::Flush) => self.disk.flusher.submit(io, &self.port, op),
+            _ => self.disk.workers.submit(io, &self.port, op),
         }
     }
 

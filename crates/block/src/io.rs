@@ -1,7 +1,7 @@
 //! What the channels of one thread share.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
 
 use longbus_reactor::Waker;
 
@@ -16,6 +16,7 @@ pub struct Io {
     /// Made when a file first needs it.
     ring: Option<Box<Ring>>,
     ring_refused: bool,
+    to_notify: Vec<Arc<Condvar>>,
 }
 
 impl Io {
@@ -23,7 +24,12 @@ impl Io {
     pub fn new(waker: Waker) -> Self {
         let done = Mutex::new(Vec::with_capacity(CHANNEL_DEPTH));
         let inbox = Inbox { done, any: AtomicBool::new(false), waker };
-        Self { completer: Completer(Arc::new(inbox)), ring: None, ring_refused: false }
+        Self {
+            completer: Completer(Arc::new(inbox)),
+            ring: None,
+            ring_refused: false,
+            to_notify: Vec::with_capacity(CHANNEL_DEPTH),
+        }
     }
 
     /// For backends whose operations complete on other threads.
@@ -40,12 +46,20 @@ impl Io {
         {
             ring.poll(done);
         }
+        while let Some(work) = self.to_notify.pop() {
+            work.notify_one();
+        }
         let inbox = &self.completer.0;
         if inbox.any.load(Ordering::Acquire) {
             let mut waiting = inbox.done.lock().unwrap_or_else(PoisonError::into_inner);
             inbox.any.store(false, Ordering::Relaxed);
             done.append(&mut waiting);
         }
+    }
+
+    /// Wakes a worker at the next poll. Woken at once, it would take the core for each operation.
+    pub(crate) fn notify_at_poll(&mut self, work: &Arc<Condvar>) {
+        self.to_notify.push(Arc::clone(work));
     }
 
     /// This thread's io_uring, unless the kernel refuses one.
@@ -84,12 +98,19 @@ struct Inbox {
 impl Completer {
     /// Hands over a completion, and wakes the thread.
     pub fn complete(&self, completion: Completion) {
+        if self.deliver(completion) {
+            self.wake();
+        }
+    }
+
+    /// Hands over a completion, and tells whether the caller must wake the thread.
+    pub(crate) fn deliver(&self, completion: Completion) -> bool {
         let mut waiting = self.0.done.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.push(completion);
-        let first = !self.0.any.swap(true, Ordering::Release);
-        drop(waiting);
-        if first {
-            self.0.waker.wake();
-        }
+        !self.0.any.swap(true, Ordering::Release)
+    }
+
+    pub(crate) fn wake(&self) {
+        self.0.waker.wake();
     }
 }

@@ -194,9 +194,9 @@ struct MemoryChannel {
 }
 
 impl Channel for MemoryChannel {
-    fn submit(&mut self, _io: &mut Io, mut op: Op) -> Submitted {
+    fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
         if op.is_zeroing() && op.len_bytes > INLINE_ZEROING_BYTES {
-            return self.disk.workers.submit(&self.port, op);
+            return self.disk.workers.submit(io, &self.port, op);
         }
         let result = self.pages.execute(&mut op);
         Submitted::Done(op.complete(result))

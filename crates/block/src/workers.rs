@@ -40,10 +40,11 @@ impl<S> Port<S> {
     }
 
     /// Lets go of the storage first: whoever sees the last completion may close it at once.
-    fn complete(self, op: Op, result: Result<(), Error>) {
+    /// Returns the thread to wake, if it needs that.
+    fn deliver(self, op: Op, result: Result<(), Error>) -> Option<Completer> {
         let completer = self.0.1.clone();
         drop(self);
-        completer.complete(op.complete(result));
+        completer.deliver(op.complete(result)).then_some(completer)
     }
 }
 
@@ -53,10 +54,12 @@ pub(crate) struct Workers<S>(Arc<Shared<S>>);
 
 struct Shared<S> {
     state: Mutex<State<S>>,
-    work: Condvar,
+    work: Arc<Condvar>,
     max_threads: usize,
-    /// How many queued operations one execution answers.
-    max_merged: usize,
+    /// How many queued operations a thread takes at once.
+    batch_limit: usize,
+    /// The first of a batch is executed for all of it.
+    merges: bool,
 }
 
 struct State<S> {
@@ -72,23 +75,28 @@ struct State<S> {
 impl<S: Blocking> Workers<S> {
     /// Executes up to `max_threads` operations at once.
     pub(crate) fn parallel(max_threads: usize) -> Self {
-        Self::new(max_threads, 1)
+        Self::new(max_threads, 1, false)
+    }
+
+    /// Executes one operation at a time, and reports them in batches, which saves thread switches.
+    pub(crate) fn serial() -> Self {
+        Self::new(1, 64, false)
     }
 
     /// Executes one operation at a time, and gives its result to all that were queued when it
     /// began. That suits flushes.
     pub(crate) fn merging() -> Self {
-        Self::new(1, CHANNEL_DEPTH)
+        Self::new(1, CHANNEL_DEPTH, true)
     }
 
-    fn new(max_threads: usize, max_merged: usize) -> Self {
+    fn new(max_threads: usize, batch_limit: usize, merges: bool) -> Self {
         let state =
             State { queue: VecDeque::new(), threads: 0, sleeping: 0, busy: 0, closed: false };
-        let (state, work) = (Mutex::new(state), Condvar::new());
-        Self(Arc::new(Shared { state, work, max_threads, max_merged }))
+        let (state, work) = (Mutex::new(state), Arc::default());
+        Self(Arc::new(Shared { state, work, max_threads, batch_limit, merges }))
     }
 
-    pub(crate) fn submit(&self, port: &Port<S>, op: Op) -> Submitted {
+    pub(crate) fn submit(&self, io: &mut Io, port: &Port<S>, op: Op) -> Submitted {
         let Some(port) = port.admit() else {
             return Submitted::Full(op);
         };
@@ -108,7 +116,7 @@ impl<S: Blocking> Workers<S> {
         state.queue.push_back((port, op));
         drop(state);
         if wake {
-            self.0.work.notify_one();
+            io.notify_at_poll(&self.0.work);
         }
         Submitted::Pending
     }
@@ -122,19 +130,24 @@ impl<S> Shared<S> {
 
 impl<S: Blocking> Shared<S> {
     fn run(&self) {
-        let mut merged = Vec::with_capacity(self.max_merged - 1);
+        let mut batch = Vec::with_capacity(self.batch_limit);
+        let mut to_wake = Vec::with_capacity(self.batch_limit);
         let mut state = self.lock();
         loop {
-            if let Some((port, mut op)) = state.queue.pop_front() {
-                let count = state.queue.len().min(self.max_merged - 1);
-                merged.extend(state.queue.drain(..count));
+            if !state.queue.is_empty() {
+                let count = state.queue.len().min(self.batch_limit);
+                batch.extend(state.queue.drain(..count).map(|(port, op)| (port, op, Ok(()))));
                 state.busy += 1;
                 drop(state);
-                let result = port.storage().execute(&mut op);
+                let mut shared = None;
+                for (port, op, result) in &mut batch {
+                    *result = shared.unwrap_or_else(|| port.storage().execute(op));
+                    shared = self.merges.then_some(*result);
+                }
                 // Free before completing, or the caller's next operation would start a thread.
                 self.lock().busy -= 1;
-                port.complete(op, result);
-                merged.drain(..).for_each(|(port, op)| port.complete(op, result));
+                to_wake.extend(batch.drain(..).filter_map(|(port, op, end)| port.deliver(op, end)));
+                to_wake.drain(..).for_each(|completer| completer.wake());
                 state = self.lock();
             } else if state.closed {
                 break;

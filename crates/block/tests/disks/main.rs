@@ -1,6 +1,7 @@
-//! Every kind of disk, as an ordinary user.
+//! Every kind of disk. Only the tests in `root` need privileges.
 
 mod rig;
+mod root;
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
