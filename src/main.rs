@@ -1,12 +1,41 @@
 //! The `longbus` command.
 
-use clap::Parser;
+mod discover;
+mod identify;
+mod perf;
+mod remote;
+mod size;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
 
 /// Disks over the network: an NVMe over Fabrics target and its tools.
 #[derive(Debug, Parser)]
 #[command(version)]
-struct Cli {}
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
 
-fn main() {
-    Cli::parse();
+#[derive(Debug, Subcommand)]
+enum Command {
+    Discover(discover::Args),
+    Identify(identify::Args),
+    Perf(perf::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Discover(args) => discover::run(&args),
+        Command::Identify(args) => identify::run(&args),
+        Command::Perf(args) => perf::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("longbus: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
 }
