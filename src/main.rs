@@ -4,6 +4,7 @@ mod discover;
 mod identify;
 mod perf;
 mod remote;
+mod serve;
 mod size;
 
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Serve(serve::Args),
     Discover(discover::Args),
     Identify(identify::Args),
     Perf(perf::Args),
@@ -27,6 +29,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Serve(args) => serve::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
         Command::Perf(args) => perf::run(&args),

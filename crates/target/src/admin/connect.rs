@@ -1,0 +1,148 @@
+//! The Connect command.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::time::Duration;
+
+use longbus_wire::fabrics::{ANY_CONTROLLER, Connect, ConnectData, DISCOVERY_NQN, MAX_NQN_BYTES};
+use longbus_wire::zerocopy::IntoBytes;
+use longbus_wire::{Status, text};
+
+use super::Reply;
+use crate::group::{Core, QueueState};
+use crate::model::{Controller, QueueRef, lock};
+use crate::transport::{QueueId, RequestId};
+
+/// How long a Connect waits for an earlier queue with its identifier to go: the host may have
+/// closed that one just before, on another thread.
+const REUSE_PATIENCE: Duration = Duration::from_secs(1);
+/// In the result of a refusal: the offset is in the data, not in the command.
+const IN_DATA: usize = 1 << 16;
+
+/// Why a Connect failed.
+struct Refusal {
+    status: Status,
+    /// For invalid parameters, where the first one is.
+    offset: usize,
+    reason: &'static str,
+}
+
+fn refusal(status: Status, reason: &'static str) -> Refusal {
+    Refusal { status, offset: 0, reason }
+}
+
+fn invalid(offset: usize, reason: &'static str) -> Refusal {
+    Refusal { status: Status::CONNECT_INVALID_PARAMETERS, offset, reason }
+}
+
+impl Core {
+    pub(super) fn connect(&mut self, id: RequestId) -> Result<Reply, Status> {
+        let slot = &self.slots[id];
+        let (queue_id, connect, mut data) =
+            (slot.queue, slot.command.into(), ConnectData::default());
+        if self.queue(queue_id).controller.is_some() {
+            return Err(Status::COMMAND_SEQUENCE_ERROR);
+        }
+        if slot.data.len() != size_of::<ConnectData>() {
+            return Err(Status::DATA_SGL_LENGTH_INVALID);
+        }
+        slot.data.read_at(0, data.as_mut_bytes());
+        let refused = match self.join(queue_id, &connect, &data) {
+            Ok(Some(controller)) => {
+                let (now, cntlid) = (self.clock.now(), controller.id);
+                let queue = self.queue_mut(queue_id);
+                (queue.state, queue.controller) = (QueueState::Active, Some(controller));
+                (queue.qid, queue.depth) = (connect.qid.get(), connect.sqsize.get() + 1);
+                queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
+                (queue.head, queue.since) = (1, now);
+                return Ok(Reply::Value(cntlid.into()));
+            }
+            Ok(None) if !self.clock.has_passed(slot.since, REUSE_PATIENCE) => {
+                self.block(id);
+                return Ok(Reply::Later);
+            }
+            Ok(None) => refusal(Status::COMMAND_SEQUENCE_ERROR, "that queue exists already"),
+            Err(refused) => refused,
+        };
+        let (peer, reason) = (self.queue(queue_id).peer_address(), refused.reason);
+        let (host, subsystem) = (text::read(&data.hostnqn), text::read(&data.subnqn));
+        self.warn(format_args!("refused host {host:?} at {peer} for {subsystem:?}: {reason}"));
+        self.slots[id].completion.result.set(refused.offset as u64);
+        Err(refused.status)
+    }
+
+    /// Puts a queue into its controller. Returns `None` if its identifier is taken.
+    fn join(
+        &self,
+        queue: QueueId,
+        connect: &Connect,
+        data: &ConnectData,
+    ) -> Result<Option<Arc<Controller>>, Refusal> {
+        let (port, qid) = (&self.queue(queue).port, connect.qid.get());
+        let limits = port.driver.limits;
+        if connect.recfmt != 0 {
+            return Err(refusal(
+                Status::CONNECT_INCOMPATIBLE_FORMAT,
+                "its record format is unknown",
+            ));
+        }
+        if !(1..limits.queue_depth).contains(&connect.sqsize.get()) {
+            return Err(invalid(offset_of!(Connect, sqsize), "its queue size is out of range"));
+        }
+        let bad_host =
+            || invalid(IN_DATA | offset_of!(ConnectData, hostnqn), "its name is not valid");
+        let host_nqn = name(&data.hostnqn).ok_or_else(bad_host)?;
+        let no_subsystem = |reason| invalid(IN_DATA | offset_of!(ConnectData, subnqn), reason);
+        let subsystem = match name(&data.subnqn) {
+            Some(DISCOVERY_NQN) => Some(self.shared.discovery.clone()),
+            nqn => nqn.and_then(|nqn| lock(&self.shared.config).subsystems.get(nqn).cloned()),
+        };
+        let subsystem = subsystem.ok_or(no_subsystem("there is no such subsystem"))?;
+
+        // The lock is held until the queue is in, so that whoever takes access away finds it.
+        let mut state = subsystem.state();
+        if !subsystem.is_discovery() && !state.listeners.contains(&port.address) {
+            return Err(no_subsystem("the subsystem is not offered on this address"));
+        }
+        if !state.admits(host_nqn) {
+            return Err(refusal(Status::CONNECT_INVALID_HOST, "it is not on the allow-list"));
+        }
+        let no_controller = |reason| invalid(IN_DATA | offset_of!(ConnectData, cntlid), reason);
+        let here = QueueRef { group: self.index, queue };
+        if qid == 0 {
+            if data.cntlid != ANY_CONTROLLER {
+                return Err(no_controller("it asks for a static controller"));
+            }
+            let busy = refusal(Status::CONNECT_CONTROLLER_BUSY, "no controller identifier is free");
+            let (id, host) = (state.free_controller_id().ok_or(busy)?, host_nqn.to_owned());
+            let controller =
+                Controller::new(id, subsystem.clone(), port.clone(), host, data.hostid);
+            controller.state().keep_alive_ms = connect.kato.get();
+            controller.state().queues.insert(0, here);
+            return Ok(Some(state.controllers.entry(id).or_insert(Arc::new(controller)).clone()));
+        }
+
+        let controller = state.controllers.get(&data.cntlid.get()).filter(|controller| {
+            (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.hostid)
+                && Arc::ptr_eq(&controller.port.driver, &port.driver)
+                && !controller.state().ended
+        });
+        let controller = controller.ok_or(no_controller("it has no such controller"))?;
+        let mut state = controller.state();
+        if state.ended || !state.is_running() {
+            return Err(refusal(Status::COMMAND_SEQUENCE_ERROR, "its controller is not enabled"));
+        }
+        if subsystem.is_discovery() || qid > state.granted_queues.unwrap_or(limits.io_queues) {
+            return Err(invalid(offset_of!(Connect, qid), "its queue identifier is out of range"));
+        }
+        let free = !state.queues.contains_key(&qid);
+        state.queues.entry(qid).or_insert(here);
+        Ok(free.then(|| controller.clone()))
+    }
+}
+
+/// The name in a field, if it is one.
+fn name(field: &[u8]) -> Option<&str> {
+    let bytes = field.split(|&byte| byte == 0).next()?;
+    str::from_utf8(bytes).ok().filter(|name| (1..=MAX_NQN_BYTES).contains(&name.len()))
+}

@@ -1,0 +1,125 @@
+//! Get Features and Set Features. A feature that would have no effect here is not changeable.
+
+use std::sync::atomic::Ordering;
+
+use longbus_wire::feature::{fid, notice};
+use longbus_wire::{Command, Status};
+
+use super::Reply;
+use crate::model::Controller;
+
+/// Of Get Features: which value is wanted.
+const CURRENT: u32 = 0;
+const CAPABILITIES: u32 = 3;
+/// Among the capabilities.
+const CHANGEABLE: u64 = 1 << 2;
+/// Of Set Features: keep the value across resets.
+const SAVE: u32 = 1 << 31;
+/// In the event configuration: warnings from the health log.
+const HEALTH_WARNINGS: u32 = 0xff;
+
+/// Whether the controller has a feature, and if so whether it can be changed.
+pub(super) fn changeable(controller: &Controller, feature: u8) -> Option<bool> {
+    match feature {
+        fid::ASYNC_EVENTS | fid::KEEP_ALIVE_TIMER => Some(true),
+        _ if controller.subsystem.is_discovery() => None,
+        fid::VOLATILE_WRITE_CACHE | fid::NUMBER_OF_QUEUES => Some(true),
+        fid::ARBITRATION
+        | fid::POWER_MANAGEMENT
+        | fid::TEMPERATURE_THRESHOLD
+        | fid::ERROR_RECOVERY
+        | fid::INTERRUPT_COALESCING
+        | fid::INTERRUPT_VECTOR
+        | fid::WRITE_ATOMICITY
+        | fid::HOST_BEHAVIOR
+        | fid::HOST_IDENTIFIER => Some(false),
+        _ => None,
+    }
+}
+
+/// The events that a controller can report.
+pub(super) fn notices(controller: &Controller) -> u32 {
+    match controller.subsystem.is_discovery() {
+        true => notice::DISCOVERY_CHANGED,
+        false => notice::NAMESPACES_CHANGED,
+    }
+}
+
+fn queue_counts(count: u16) -> u32 {
+    u32::from(count - 1) * 0x1_0001
+}
+
+fn default_value(controller: &Controller, feature: u8, command: &Command) -> u32 {
+    match feature {
+        // Commands are taken as they come, with no limit on a burst.
+        fid::ARBITRATION => 7,
+        // The upper threshold is at its highest, the lower one at zero.
+        fid::TEMPERATURE_THRESHOLD if command.cdw11.get() >> 20 & 3 == 0 => 0xffff,
+        fid::VOLATILE_WRITE_CACHE => 1,
+        fid::NUMBER_OF_QUEUES => queue_counts(controller.port.driver.limits.io_queues),
+        _ => 0,
+    }
+}
+
+pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let (feature, select) = (command.cdw10.to_bytes()[0], command.cdw10.get() >> 8 & 7);
+    let changeable = changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
+    let (state, default) = (controller.state(), default_value(controller, feature, command));
+    let value = match (select, feature) {
+        (CAPABILITIES, _) => return Ok(Reply::Value(if changeable { CHANGEABLE } else { 0 })),
+        (4.., _) => return Err(Status::INVALID_FIELD),
+        (_, fid::HOST_BEHAVIOR) => return Ok(Reply::Data(vec![0; 512])),
+        // Fabrics have only the extended, 128-bit form.
+        (_, fid::HOST_IDENTIFIER) if command.cdw11.get() & 1 == 0 => {
+            return Err(Status::INVALID_FIELD);
+        }
+        (_, fid::HOST_IDENTIFIER) => return Ok(Reply::Data(controller.host_id.to_vec())),
+        (CURRENT, fid::VOLATILE_WRITE_CACHE) => {
+            (!controller.write_through.load(Ordering::Relaxed)).into()
+        }
+        (CURRENT, fid::NUMBER_OF_QUEUES) => state.granted_queues.map_or(default, queue_counts),
+        (CURRENT, fid::ASYNC_EVENTS) => state.events.enabled,
+        (CURRENT, fid::KEEP_ALIVE_TIMER) => state.keep_alive_ms,
+        _ => default,
+    };
+    Ok(Reply::Value(value.into()))
+}
+
+pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let (feature, value) = (command.cdw10.to_bytes()[0], command.cdw11.get());
+    changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
+    if command.cdw10.get() & SAVE != 0 {
+        return Err(Status::FEATURE_NOT_SAVEABLE);
+    }
+    let mut state = controller.state();
+    match feature {
+        fid::VOLATILE_WRITE_CACHE => {
+            controller.write_through.store(value & 1 == 0, Ordering::Relaxed);
+            if value & 1 == 0 {
+                return Ok(Reply::AfterFlush);
+            }
+        }
+        fid::NUMBER_OF_QUEUES => {
+            let [a, b, c, d] = command.cdw11.to_bytes();
+            let wanted = u16::from_le_bytes([a, b]).max(u16::from_le_bytes([c, d]));
+            let wanted = wanted.checked_add(1).ok_or(Status::INVALID_FIELD)?;
+            if state.has_io_queues() {
+                return Err(Status::COMMAND_SEQUENCE_ERROR);
+            }
+            // The first answer holds until a reset.
+            let most = controller.port.driver.limits.io_queues;
+            let granted = *state.granted_queues.get_or_insert(wanted.min(most));
+            return Ok(Reply::Value(queue_counts(granted).into()));
+        }
+        fid::ASYNC_EVENTS if value & !(notices(controller) | HEALTH_WARNINGS) != 0 => {
+            return Err(Status::INVALID_FIELD);
+        }
+        fid::ASYNC_EVENTS => state.events.enabled = value,
+        fid::KEEP_ALIVE_TIMER => state.keep_alive_ms = value,
+        fid::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR),
+        _ if feature != fid::HOST_BEHAVIOR
+            && value == default_value(controller, feature, command) => {}
+        _ => return Err(Status::FEATURE_NOT_CHANGEABLE),
+    }
+    Ok(Reply::Value(0))
+}

@@ -1,0 +1,149 @@
+//! The Identify command.
+
+use longbus_wire::identify::{self, cns, nidt};
+use longbus_wire::zerocopy::{Immutable, IntoBytes};
+use longbus_wire::{Command, Status, text};
+
+use super::abort::MAX_ABORTS;
+use super::events::MAX_EVENT_REQUESTS;
+use super::{Reply, features};
+use crate::MAX_NAMESPACES;
+use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
+
+pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
+/// Several controllers may use a namespace at once.
+const SHARED: u8 = 1;
+
+pub(super) fn identify(
+    shared: &Shared,
+    controller: &Controller,
+    command: &Command,
+) -> Result<Reply, Status> {
+    let (structure, nsid) = (command.cdw10.to_bytes()[0], command.nsid.get());
+    let other_command_set = command.cdw11.to_bytes()[3] != 0;
+    let subsystem = &controller.subsystem;
+    // A valid identifier without a namespace gives zeros.
+    let namespace = || match nsid {
+        1..=MAX_NAMESPACES => Ok(subsystem.namespace(nsid)),
+        _ => Err(Status::INVALID_NAMESPACE),
+    };
+    let mut data = match structure {
+        cns::CONTROLLER => bytes(describe_controller(shared, controller)),
+        _ if subsystem.is_discovery() => return Err(Status::INVALID_FIELD),
+        cns::COMMAND_SET_NAMESPACE..=cns::COMMAND_SET_ACTIVE_NAMESPACES if other_command_set => {
+            return Err(Status::INVALID_FIELD);
+        }
+        cns::NAMESPACE => bytes(namespace()?.map(|it| describe_namespace(&it)).unwrap_or_default()),
+        cns::INDEPENDENT_NAMESPACE => {
+            bytes(namespace()?.map(|it| independent(&it)).unwrap_or_default())
+        }
+        cns::DESCRIPTORS => descriptors(&*namespace()?.ok_or(Status::INVALID_FIELD)?),
+        // Zeros here say that there are no further limits or formats.
+        cns::COMMAND_SET_NAMESPACE => namespace().map(|_| Vec::new())?,
+        cns::COMMAND_SET_CONTROLLER => Vec::new(),
+        cns::ACTIVE_NAMESPACES | cns::COMMAND_SET_ACTIVE_NAMESPACES => {
+            if nsid >= Command::ALL_NAMESPACES - 1 {
+                return Err(Status::INVALID_NAMESPACE);
+            }
+            let state = subsystem.state();
+            let above = state.namespaces.range(nsid + 1..).take(identify::BYTES / 4);
+            above.flat_map(|(nsid, _)| nsid.to_le_bytes()).collect()
+        }
+        _ => return Err(Status::INVALID_FIELD),
+    };
+    data.resize(identify::BYTES, 0);
+    Ok(Reply::Data(data))
+}
+
+pub(super) fn bytes(layout: impl IntoBytes + Immutable) -> Vec<u8> {
+    layout.as_bytes().to_vec()
+}
+
+fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Controller {
+    const EXTENDED_HOST_ID: u32 = 1;
+    const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
+    const LOG_OFFSETS: u8 = 1 << 2;
+    let (subsystem, driver) = (&controller.subsystem, &controller.port.driver);
+    let mut id = identify::Controller::default();
+    id.sn = text::spaced(&subsystem.serial);
+    id.mn = text::spaced(&subsystem.model);
+    id.fr = text::spaced(FIRMWARE_REVISION);
+    id.subnqn = text::zeroed(&subsystem.nqn);
+    id.mdts = log2(shared.options.max_transfer_bytes / 4096);
+    id.cntlid.set(controller.id);
+    id.ver.set(controller.registers().vs);
+    id.oaes.set(features::notices(controller));
+    id.ctratt.set(EXTENDED_HOST_ID | TRAFFIC_KEEPS_ALIVE);
+    id.aerl = MAX_EVENT_REQUESTS - 1;
+    id.lpa = LOG_OFFSETS;
+    id.kas.set(10);
+    id.maxcmd.set(driver.limits.queue_depth);
+    // SGLs need no alignment.
+    id.sgls.set(1);
+    if subsystem.is_discovery() {
+        (id.cntrltype, id.dctype) = (2, 1);
+    } else {
+        const PORTS_AND_CONTROLLERS: u8 = 0b11;
+        const ONE_READ_ONLY_SLOT: u8 = 0b11;
+        const HEALTH_BY_NAMESPACE_AND_EFFECTS: u8 = 0b11;
+        /// Compare, Dataset Management, Write Zeroes, and Select in Get Features.
+        const OPTIONAL_COMMANDS: u16 = 0b1_1101;
+        /// A namespace with a cache may be added at any time, so there always is one.
+        const CACHE_AND_FLUSH_ALL: u8 = 0b111;
+        id.cntrltype = 1;
+        id.cmic = PORTS_AND_CONTROLLERS;
+        id.acl = MAX_ABORTS - 1;
+        id.frmw = ONE_READ_ONLY_SLOT;
+        id.lpa |= HEALTH_BY_NAMESPACE_AND_EFFECTS;
+        id.elpe = ERROR_LOG_ENTRIES - 1;
+        (id.sqes, id.cqes) = (0x66, 0x44);
+        id.nn.set(MAX_NAMESPACES);
+        id.oncs.set(OPTIONAL_COMMANDS);
+        id.vwc = CACHE_AND_FLUSH_ALL;
+    }
+    // A command and a completion alone, unless the transport says more.
+    (id.ioccsz, id.iorcsz) = (4.into(), 1.into());
+    driver.transport.identify(&mut id);
+    id
+}
+
+fn describe_namespace(namespace: &Namespace) -> identify::Namespace {
+    const PREFERRED_SIZES: u8 = 1 << 4;
+    const READS_ZEROS_AND_DEAC: u8 = 0b1001;
+    let info = &namespace.info;
+    let mut id = identify::Namespace::default();
+    id.nsze.set(info.size_bytes / u64::from(info.block_bytes));
+    (id.ncap, id.nuse) = (id.nsze, id.nsze);
+    id.nsfeat = PREFERRED_SIZES;
+    id.nmic = SHARED;
+    id.dlfeat = READS_ZEROS_AND_DEAC;
+    let blocks = (info.physical_block_bytes / info.block_bytes).saturating_sub(1);
+    id.npwg.set(blocks.try_into().unwrap_or_default());
+    (id.npwa, id.npdg, id.npda, id.nows) = (id.npwg, id.npwg, id.npwg, id.npwg);
+    id.nsattr = info.read_only.into();
+    id.nguid = namespace.nguid;
+    id.lbaf[0].lbads = log2(info.block_bytes);
+    id
+}
+
+fn independent(namespace: &Namespace) -> identify::IndependentNamespace {
+    let mut id = identify::IndependentNamespace::default();
+    id.nsfeat = u8::from(!namespace.info.volatile_cache) << 5;
+    (id.nmic, id.nsattr, id.nstat) = (SHARED, namespace.info.read_only.into(), 1);
+    id
+}
+
+fn descriptors(namespace: &Namespace) -> Vec<u8> {
+    [
+        &[nidt::NGUID, 16, 0, 0][..],
+        &namespace.nguid,
+        &[nidt::UUID, 16, 0, 0],
+        namespace.uuid.as_bytes(),
+        &[nidt::CSI, 1, 0, 0, 0],
+    ]
+    .concat()
+}
+
+fn log2(power_of_two: u32) -> u8 {
+    power_of_two.trailing_zeros().to_le_bytes()[0]
+}

@@ -1,0 +1,127 @@
+//! The Get Log Page command.
+
+use longbus_wire::log::{Effects, ErrorEntry, Firmware, GetLogPage, Health, lid};
+use longbus_wire::{Command, Status, text};
+
+use super::identify::{FIRMWARE_REVISION, bytes};
+use super::{COMMANDS, Reply, discovery, features};
+use crate::group::{NVM_COMMANDS, Queue};
+use crate::model::{Controller, Counter, Counters, ERROR_LOG_ENTRIES, Shared};
+
+/// The page of management commands and their effects. We have none.
+const MANAGEMENT_EFFECTS: u8 = 0x13;
+const DISCOVERY_PAGES: &[u8] = &[lid::SUPPORTED, lid::FEATURE_EFFECTS, lid::DISCOVERY];
+const NVM_PAGES: &[u8] = &[
+    lid::SUPPORTED,
+    lid::ERROR,
+    lid::HEALTH,
+    lid::FIRMWARE,
+    lid::CHANGED_NAMESPACES,
+    lid::EFFECTS,
+    lid::FEATURE_EFFECTS,
+    MANAGEMENT_EFFECTS,
+];
+/// The most identifiers in the list of changed namespaces.
+const MAX_CHANGED: usize = 1024;
+
+pub(super) fn get(
+    shared: &Shared,
+    controller: &Controller,
+    queue: &Queue,
+    command: &Command,
+    sgl_bytes: u32,
+) -> Result<Reply, Status> {
+    const OFFSET_IS_INDEX: u32 = 1 << 23;
+    let asked = GetLogPage::parse(command);
+    let pages = if controller.subsystem.is_discovery() { DISCOVERY_PAGES } else { NVM_PAGES };
+    if !pages.contains(&asked.lid) {
+        return Err(Status::INVALID_LOG_PAGE);
+    }
+    if asked.len_bytes != u64::from(sgl_bytes) {
+        return Err(Status::DATA_SGL_LENGTH_INVALID);
+    }
+    if !asked.offset_bytes.is_multiple_of(4) || command.cdw14.get() & OFFSET_IS_INDEX != 0 {
+        return Err(Status::INVALID_FIELD);
+    }
+    // First, so that a change made while the page is built brings another event.
+    if !asked.retain_event {
+        controller.state().events.acknowledge(asked.lid);
+    }
+    let page = match asked.lid {
+        lid::SUPPORTED => support_table(|page| pages.contains(&page)),
+        lid::FEATURE_EFFECTS => {
+            support_table(|fid| features::changeable(controller, fid).is_some())
+        }
+        lid::ERROR => errors(controller),
+        lid::HEALTH => health(shared, controller, command.nsid.get())?,
+        lid::FIRMWARE => firmware(),
+        lid::CHANGED_NAMESPACES => changed_namespaces(controller, asked.retain_event),
+        lid::EFFECTS => effects(),
+        lid::DISCOVERY => discovery::page(shared, controller, queue),
+        _ => vec![0; 4096],
+    };
+    let rest = usize::try_from(asked.offset_bytes).ok().and_then(|offset| page.get(offset..));
+    let rest = rest.ok_or(Status::INVALID_FIELD)?;
+    Ok(Reply::Data(rest[..rest.len().min(sgl_bytes as usize)].to_vec()))
+}
+
+fn support_table(supported: impl Fn(u8) -> bool) -> Vec<u8> {
+    (0..=u8::MAX).flat_map(|id| u32::from(supported(id)).to_le_bytes()).collect()
+}
+
+fn errors(controller: &Controller) -> Vec<u8> {
+    let mut page: Vec<u8> = controller.state().errors.iter().copied().flat_map(bytes).collect();
+    page.resize(usize::from(ERROR_LOG_ENTRIES) * size_of::<ErrorEntry>(), 0);
+    page
+}
+
+fn health(shared: &Shared, controller: &Controller, nsid: u32) -> Result<Vec<u8>, Status> {
+    let subsystem = &controller.subsystem;
+    let namespaces = match nsid {
+        0 | Command::ALL_NAMESPACES => subsystem.state().namespaces.values().cloned().collect(),
+        _ => vec![subsystem.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?],
+    };
+    let total = |counter: fn(&Counters) -> &Counter| -> u128 {
+        namespaces.iter().map(|namespace| u128::from(namespace.total(counter))).sum()
+    };
+    let mut page = Health::default();
+    page.available_spare = 100;
+    page.data_units_read.set(total(|of| &of.read_bytes).div_ceil(512_000));
+    page.data_units_written.set(total(|of| &of.written_bytes).div_ceil(512_000));
+    page.host_reads.set(total(|of| &of.reads));
+    page.host_writes.set(total(|of| &of.writes));
+    page.media_errors.set(total(|of| &of.media_errors));
+    page.power_on_hours.set((shared.started.elapsed().as_secs() / 3600).into());
+    page.error_log_entries.set(controller.state().error_count().into());
+    Ok(bytes(page))
+}
+
+fn firmware() -> Vec<u8> {
+    let mut page = Firmware::default();
+    (page.afi, page.frs1) = (1, text::spaced(FIRMWARE_REVISION));
+    bytes(page)
+}
+
+fn changed_namespaces(controller: &Controller, retain: bool) -> Vec<u8> {
+    let changed = &mut controller.state().events.changed_namespaces;
+    let mut page: Vec<u8> = match changed.len() {
+        0..=MAX_CHANGED => changed.iter().flat_map(|nsid| nsid.to_le_bytes()).collect(),
+        _ => Command::ALL_NAMESPACES.to_le_bytes().to_vec(),
+    };
+    if !retain {
+        changed.clear();
+    }
+    page.resize(MAX_CHANGED * 4, 0);
+    page
+}
+
+fn effects() -> Vec<u8> {
+    let mut page = Effects::default();
+    for opcode in COMMANDS {
+        page.acs[usize::from(opcode)].set(1);
+    }
+    for (opcode, changes_blocks) in NVM_COMMANDS {
+        page.iocs[usize::from(opcode)].set(1 | u32::from(changes_blocks) << 1);
+    }
+    bytes(page)
+}

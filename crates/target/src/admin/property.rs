@@ -1,0 +1,96 @@
+//! Property Get and Set: enabling, resetting and shutting down a controller.
+
+use std::mem;
+use std::sync::atomic::Ordering;
+
+use longbus_wire::fabrics::{cc, property};
+use longbus_wire::opcode::{admin, fctype};
+use longbus_wire::{Command, Status};
+
+use super::Reply;
+use crate::group::{Core, Outcome, Stage};
+use crate::model::{Controller, Shutdown};
+use crate::transport::RequestId;
+
+/// The fields of CC that choose a command set, page size and arbitration. We have only the first
+/// of each.
+const CC_CHOICES: u32 = 0x3ff0;
+
+/// The property that a command names, if it has that property's size.
+fn offset(command: &Command) -> Result<u32, Status> {
+    let offset = command.cdw11.get();
+    let right_size = command.cdw10.get() & 7 == u32::from(offset == property::CAP);
+    right_size.then_some(offset).ok_or(Status::INVALID_FIELD)
+}
+
+pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    let registers = controller.registers();
+    Ok(Reply::Value(match offset(command)? {
+        property::CAP => registers.cap,
+        property::VS => registers.vs.into(),
+        property::CC => registers.cc.into(),
+        property::CSTS => registers.csts.into(),
+        property::CRTO => registers.crto.into(),
+        _ => return Err(Status::INVALID_FIELD),
+    }))
+}
+
+impl Core {
+    pub(super) fn set_property(
+        &mut self,
+        id: RequestId,
+        controller: &Controller,
+    ) -> Result<Reply, Status> {
+        let slot = &self.slots[id];
+        let (queue, new) = (slot.queue, slot.command.cdw12.get());
+        if offset(&slot.command)? != property::CC {
+            return Err(Status::INVALID_FIELD);
+        }
+        let old = mem::replace(&mut controller.state().cc, new);
+        let (raised, dropped) = (new & !old, old & !new);
+        if raised & cc::ENABLE != 0 {
+            let mut state = controller.state();
+            (state.fatal, state.shutdown) = (new & CC_CHOICES != 0, Shutdown::None);
+        }
+        if dropped & cc::ENABLE != 0 {
+            controller.reset();
+            controller.close_queues(&self.shared, 1, None);
+            // A reset discards event requests without a response.
+            for request in self.queue(queue).requests.clone() {
+                if self.slots.is(request, Stage::AwaitingEvent) {
+                    self.free(request);
+                }
+            }
+        }
+        if new & cc::SHUTDOWN != 0 && old & cc::SHUTDOWN == 0 {
+            controller.state().shutdown = Shutdown::Flushing;
+            controller.close_queues(&self.shared, 1, None);
+            return Ok(Reply::AfterFlush);
+        }
+        Ok(Reply::Value(0))
+    }
+
+    /// Finishes a command that has flushed every namespace, or failed to.
+    pub(crate) fn flushed_all(&self, id: RequestId, outcome: Outcome) -> Outcome {
+        let slot = &self.slots[id];
+        let queue = self.queue(slot.queue);
+        let Some(controller) = queue.controller.as_ref().filter(|_| queue.qid == 0) else {
+            return outcome;
+        };
+        if slot.command.opcode == admin::SET_FEATURES && outcome.is_err() {
+            controller.write_through.store(false, Ordering::Relaxed);
+        }
+        if slot.command.fctype() != Some(fctype::PROPERTY_SET) {
+            return outcome;
+        }
+        // The property was set either way. A shutdown that could not flush never completes.
+        let mut state = controller.state();
+        if state.shutdown == Shutdown::Flushing {
+            match outcome {
+                Ok(()) => state.shutdown = Shutdown::Complete,
+                Err(_) => state.fatal = true,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,172 @@
+//! The control side: starting, stopping and changing a target.
+
+mod ports;
+mod subsystems;
+
+use std::num::NonZero;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+use std::{io, mem};
+
+use longbus_block::{Io, Op, OpKind, Submitted};
+use longbus_memory::{Buffers, Pool};
+use longbus_reactor::{Events, Reactor, mailbox};
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::group::{Message, RETRY_INTERVAL, Seed};
+use crate::model::{Barrier, GroupHandle, Namespace, Shared, Subsystem, lock};
+use crate::options::BUFFER_BYTES;
+use crate::{Error, Options, PollGroup, Statistics, SubsystemOptions};
+
+/// Without a list of CPUs: more threads than this seldom find enough network to keep them busy.
+const MOST_DEFAULT_THREADS: usize = 8;
+
+/// An NVMe over Fabrics target. Dropping it is a [`shutdown`](Self::shutdown) whose result is lost.
+pub struct Target {
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Target {
+    /// Starts the I/O threads. There is no transport or subsystem yet.
+    pub fn start(options: &Options) -> Result<Self, Error> {
+        let count = match options.cpus.len() {
+            0 => thread::available_parallelism().map_or(1, NonZero::get).min(MOST_DEFAULT_THREADS),
+            count => count,
+        };
+        let pins = options.cpus.iter().map(|&cpu| pin(cpu)).collect::<Result<Vec<_>, _>>()?;
+        let (target, seeds) = Self::new(options, count)?;
+        for (index, seed) in seeds.into_iter().enumerate() {
+            let pin = pins.get(index).copied();
+            let run = move || {
+                if let Some(Err(error)) = pin.map(|cpus| sched_setaffinity(None, &cpus)) {
+                    tracing::warn!("I/O thread {index} is not pinned: {error}");
+                }
+                PollGroup::new(seed).run();
+            };
+            let thread = thread::Builder::new().name(format!("longbus-io{index}")).spawn(run);
+            lock(&target.threads).push(thread.map_err(Error::system("start an I/O thread"))?);
+        }
+        Ok(target)
+    }
+
+    /// Makes a target whose `groups` the caller polls, with a clock of its own.
+    ///
+    /// Calls that remove or stop something, and [`statistics`](Self::statistics), wait for those
+    /// groups: make them from another thread.
+    pub fn manual(
+        options: &Options,
+        groups: NonZero<usize>,
+    ) -> Result<(Self, Vec<PollGroup>), Error> {
+        let (target, seeds) = Self::new(options, groups.get())?;
+        Ok((target, seeds.into_iter().map(PollGroup::new).collect()))
+    }
+
+    fn new(options: &Options, groups: usize) -> Result<(Self, Vec<Seed>), Error> {
+        options.check()?;
+        // Compare needs one buffer beside its data.
+        let pool = Pool::new(options.pool_bytes.div_ceil(BUFFER_BYTES) + 1, BUFFER_BYTES)
+            .map_err(Error::system("map the buffer pool"))?;
+        let (mut handles, mut ends) = (Vec::new(), Vec::new());
+        for _ in 0..groups {
+            let reactor = Reactor::new().map_err(Error::system("make an event loop"))?;
+            let (mailbox, inbox) = mailbox(reactor.waker().clone());
+            handles.push(GroupHandle { mailbox, connections: 0.into() });
+            ends.push((reactor, inbox));
+        }
+        let open = SubsystemOptions { allow_any_host: true, ..SubsystemOptions::default() };
+        let shared = Arc::new(Shared {
+            options: options.clone(),
+            pool,
+            groups: handles,
+            config: Mutex::default(),
+            discovery: Arc::new(Subsystem::new(DISCOVERY_NQN, &open)),
+            started: Instant::now(),
+        });
+        let seed =
+            |(index, (reactor, inbox))| Seed { shared: shared.clone(), index, reactor, inbox };
+        let seeds = ends.into_iter().enumerate().map(seed).collect();
+        Ok((Self { shared, threads: Mutex::default() }, seeds))
+    }
+
+    /// What each poll group is doing.
+    pub fn statistics(&self) -> Vec<Statistics> {
+        let ask = |group| {
+            let (reply, answer) = mpsc::channel();
+            self.shared.send(group, Message::Statistics(reply));
+            answer.recv().ok()
+        };
+        (0..self.shared.groups.len()).filter_map(ask).collect()
+    }
+
+    /// Stops listening and taking commands, gives those in flight five seconds to be answered,
+    /// closes every connection, flushes every disk and ends the I/O threads.
+    pub fn shutdown(&self) -> Result<(), Error> {
+        Barrier::wait(|barrier| self.shared.broadcast(|| Message::Stop(barrier.clone())));
+        for thread in mem::take(&mut *lock(&self.threads)) {
+            // A panic has been printed already, and the disks still need their flush.
+            let _ = thread.join();
+        }
+        let config = mem::take(&mut *lock(&self.shared.config));
+        let mut result = Ok(());
+        for subsystem in config.subsystems.values() {
+            for namespace in mem::take(&mut subsystem.state().namespaces).values() {
+                result = result.and(flush(namespace));
+            }
+        }
+        result
+    }
+}
+
+impl Drop for Target {
+    fn drop(&mut self) {
+        // Groups that the caller polls cannot be waited for here.
+        if !lock(&self.threads).is_empty()
+            && let Err(error) = self.shutdown()
+        {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+fn pin(cpu: usize) -> Result<CpuSet, Error> {
+    let allowed = sched_getaffinity(None)
+        .map_err(|errno| Error::system("read the CPU affinity")(errno.into()))?;
+    if cpu >= CpuSet::MAX_CPU || !allowed.is_set(cpu) {
+        let usable: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        return Err(Error::Invalid(format!("CPU {cpu} is not available; choose from {usable:?}")));
+    }
+    let mut one = CpuSet::new();
+    one.set(cpu);
+    Ok(one)
+}
+
+/// Flushes a namespace from the calling thread, and waits for it.
+fn flush(namespace: &Namespace) -> Result<(), Error> {
+    if !namespace.info.volatile_cache || namespace.info.read_only {
+        return Ok(());
+    }
+    let run = || -> io::Result<_> {
+        let (reactor, mut events, mut done) = (Reactor::new()?, Events::new(), Vec::new());
+        let mut io = Io::new(reactor.waker().clone());
+        let mut channel = namespace.backend.clone().open(&mut io)?;
+        let mut unsent = Some(Op::new(0, OpKind::Flush, 0, 0, Buffers::new()));
+        loop {
+            match unsent.take().map(|op| channel.submit(&mut io, op)) {
+                Some(Submitted::Done(completion)) => done.push(completion),
+                Some(Submitted::Full(op)) => unsent = Some(op),
+                Some(Submitted::Pending) | None => io.poll(&mut done),
+            }
+            match done.pop() {
+                Some(completion) => return Ok(completion.result),
+                None => reactor.wait(&mut events, Some(RETRY_INTERVAL))?,
+            }
+        }
+    };
+    let disk = &namespace.info.description;
+    run()
+        .map_err(Error::system(&format!("flush {disk}")))?
+        .map_err(|cause| Error::Flush { disk: disk.clone(), cause })
+}

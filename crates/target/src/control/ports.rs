@@ -1,0 +1,129 @@
+//! Control calls about transports and listening.
+
+use std::sync::Arc;
+
+use longbus_wire::Address;
+use serde_json::Value;
+
+use crate::group::Message;
+use crate::model::{Barrier, Config, Driver, Port, lock};
+use crate::transport::Factory;
+use crate::{Error, Target};
+
+impl Target {
+    /// Makes a kind of transport known by its name.
+    pub fn register_transport(&self, factory: impl Factory + 'static) -> Result<(), Error> {
+        let name = factory.name().to_ascii_lowercase();
+        let mut config = lock(&self.shared.config);
+        if config.factories.contains_key(&name) {
+            return Err(Error::Exists(format!("kind of transport named {name:?}")));
+        }
+        config.factories.insert(name, Arc::new(factory));
+        Ok(())
+    }
+
+    /// The options that [`create_transport`](Self::create_transport) uses where none are given.
+    pub fn default_transport_options(&self, name: &str) -> Result<Value, Error> {
+        Ok(lock(&self.shared.config).factory(name)?.default_options())
+    }
+
+    /// Creates the transport registered as `name`. `options` is a JSON object, or null for none.
+    pub fn create_transport(&self, name: &str, options: &Value) -> Result<(), Error> {
+        let name = name.to_ascii_lowercase();
+        let mut config = lock(&self.shared.config);
+        if config.transports.contains_key(&name) {
+            return Err(Error::Exists(format!("transport {name:?}")));
+        }
+        let transport = config.factory(&name)?.create(options).map_err(|cause| {
+            Error::Invalid(format!("cannot create transport {name:?}: {cause}"))
+        })?;
+        let limits = transport.limits();
+        config.transports.insert(name.clone(), Arc::new(Driver { name, transport, limits }));
+        Ok(())
+    }
+
+    /// The name and options of each transport that was created.
+    pub fn transports(&self) -> Vec<(String, Value)> {
+        let config = lock(&self.shared.config);
+        config.transports.values().map(|one| (one.name.clone(), one.transport.options())).collect()
+    }
+
+    /// Destroys a transport, with its listeners and connections.
+    pub fn destroy_transport(&self, name: &str) -> Result<(), Error> {
+        let name = name.to_ascii_lowercase();
+        let driver = lock(&self.shared.config).transports.remove(&name);
+        let driver = driver.ok_or_else(|| Error::NotFound(format!("transport {name:?}")))?;
+        for (address, _) in self.listeners().iter().filter(|(at, _)| at.transport == name) {
+            // It fails only if another caller stopped it first.
+            let _ = self.stop_listening(address);
+        }
+        Barrier::wait(|barrier| {
+            self.shared.broadcast(|| Message::DestroyTransport(driver.clone(), barrier.clone()));
+        });
+        Ok(())
+    }
+
+    /// Listens on `address`, where hosts find the discovery subsystem and any that
+    /// [`add_listener`](Self::add_listener) puts there. `options` is a JSON object, or null.
+    ///
+    /// Returns the address with the port that the kernel chose, if it was zero.
+    pub fn listen(&self, address: &Address, options: &Value) -> Result<Address, Error> {
+        let mut config = lock(&self.shared.config);
+        if config.ports.contains_key(address) {
+            return Err(Error::Exists(format!("listener on {address}")));
+        }
+        let name = &address.transport;
+        let Some(driver) = config.transports.get(name).cloned() else {
+            config.factory(name)?;
+            return Err(Error::NotFound(format!("transport {name:?} yet; create it first")));
+        };
+        let id = (1..=u16::MAX).find(|&id| config.ports.values().all(|port| port.id != id));
+        let id = id.ok_or_else(|| Error::Invalid("there are 65,535 listeners already".into()))?;
+        let listener = driver.transport.listen(address.socket, options);
+        let listener =
+            listener.map_err(|cause| Error::Listen { address: address.clone(), cause })?;
+        let address = Address::new(name, listener.address());
+        let port =
+            Arc::new(Port { id, address: address.clone(), driver, options: listener.options() });
+        config.ports.insert(address.clone(), port.clone());
+        self.shared.send(0, Message::Listen(port, listener));
+        Ok(address)
+    }
+
+    /// Each address that is listened on, with its options.
+    pub fn listeners(&self) -> Vec<(Address, Value)> {
+        let config = lock(&self.shared.config);
+        config.ports.values().map(|port| (port.address.clone(), port.options.clone())).collect()
+    }
+
+    /// Stops listening on `address`, takes it from every subsystem and closes its connections.
+    pub fn stop_listening(&self, address: &Address) -> Result<(), Error> {
+        let mut config = lock(&self.shared.config);
+        let port = config.ports.remove(address).ok_or_else(|| no_listener(address))?;
+        for subsystem in config.subsystems.values() {
+            if subsystem.state().listeners.remove(address) {
+                port.driver.transport.listener_removed(&subsystem.nqn, address.socket);
+            }
+        }
+        drop(config);
+        self.shared.discovery_changed();
+        // Group 0 accepts. Once it has stopped, no connection can arrive behind the second message.
+        let close = |barrier: &Barrier| Message::ClosePort(port.clone(), barrier.clone());
+        Barrier::wait(|barrier| self.shared.send(0, close(barrier)));
+        Barrier::wait(|barrier| self.shared.broadcast(|| close(barrier)));
+        Ok(())
+    }
+}
+
+impl Config {
+    fn factory(&self, name: &str) -> Result<&dyn Factory, Error> {
+        self.factories.get(&name.to_ascii_lowercase()).map(Arc::as_ref).ok_or_else(|| {
+            let known: Vec<_> = self.factories.keys().map(String::as_str).collect();
+            Error::NotFound(format!("transport named {name:?}; use one of: {}", known.join(", ")))
+        })
+    }
+}
+
+pub(super) fn no_listener(address: &Address) -> Error {
+    Error::NotFound(format!("listener on {address}"))
+}

@@ -1,0 +1,157 @@
+//! Who gets buffers of the pool, and who waits.
+//!
+//! A request gets all its buffers or none. When the pool is empty, requests wait in order. Before
+//! it gets that far, a request is passed over while its queue or its disk already holds a large
+//! share of what is left, so that neither a stalled host nor a stalled disk can take everything.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use longbus_memory::Cache;
+use longbus_wire::opcode::nvm;
+
+use super::{Core, Stage};
+use crate::model::Shared;
+use crate::options::BUFFER_BYTES;
+use crate::transport::RequestId;
+
+/// A queue may take more while it holds less than this fraction of the free buffers.
+const QUEUE_SHARE: usize = 16;
+/// The most free buffers that a thread keeps to itself.
+const LARGEST_CACHE: usize = 512;
+
+pub(crate) struct Admission {
+    cache: Cache,
+    /// Requests in [`Stage::AwaitingBuffers`], oldest first, among some that have left it.
+    waiting: VecDeque<RequestId>,
+    /// One of them lacks only buffers, so nobody may overtake it.
+    starved: bool,
+    /// Something that they wait for may have changed.
+    changed: bool,
+}
+
+enum Refusal {
+    OverShare,
+    PoolEmpty,
+}
+
+impl Admission {
+    pub fn new(shared: &Shared) -> Self {
+        // Whatever idle threads keep, the largest request must still find its buffers.
+        let largest = (shared.options.max_transfer_bytes as usize).div_ceil(BUFFER_BYTES) + 1;
+        let spare = shared.pool.capacity() - largest;
+        let cache = shared.pool.cache((spare / (4 * shared.groups.len())).min(LARGEST_CACHE));
+        Self { cache, waiting: VecDeque::new(), starved: false, changed: false }
+    }
+
+    pub fn available(&self) -> usize {
+        self.cache.available()
+    }
+
+    pub fn is_starved(&self) -> bool {
+        self.starved
+    }
+
+    #[inline]
+    pub fn look_again(&mut self) {
+        self.changed = true;
+    }
+}
+
+impl Core {
+    /// Gives the request its buffers and goes on with it, now or when its turn comes.
+    #[inline]
+    pub(super) fn find_buffers(&mut self, id: RequestId, in_capsule: &[u8]) {
+        if !self.admission.starved {
+            match self.take_buffers(id) {
+                Ok(()) => return self.buffered(id, in_capsule),
+                Err(refusal) => self.admission.starved = matches!(refusal, Refusal::PoolEmpty),
+            }
+        }
+        let slot = &mut self.slots[id];
+        slot.stage = Stage::AwaitingBuffers;
+        slot.stash.clear();
+        slot.stash.extend_from_slice(in_capsule);
+        self.admission.waiting.push_back(id);
+    }
+
+    /// Lets in the waiting requests whose turn has come. Returns whether there were any.
+    #[inline]
+    pub(super) fn admit_waiting(&mut self) -> bool {
+        if !mem::take(&mut self.admission.changed) || self.admission.waiting.is_empty() {
+            return false;
+        }
+        let mut admitted = false;
+        let mut waiting = mem::take(&mut self.admission.waiting);
+        self.admission.starved = false;
+        waiting.retain(|&id| {
+            if !self.slots.is(id, Stage::AwaitingBuffers) {
+                return false;
+            }
+            match self
+                .admission
+                .starved
+                .then_some(Refusal::PoolEmpty)
+                .map_or_else(|| self.take_buffers(id), Err)
+            {
+                Ok(()) => {
+                    let stash = mem::take(&mut self.slots[id].stash);
+                    self.slots[id].stage = Stage::Received;
+                    self.buffered(id, &stash);
+                    self.slots[id].stash = stash;
+                    admitted = true;
+                    return false;
+                }
+                Err(Refusal::PoolEmpty) => self.admission.starved = true,
+                Err(Refusal::OverShare) => {}
+            }
+            true
+        });
+        self.admission.waiting = waiting;
+        admitted
+    }
+
+    #[inline]
+    fn take_buffers(&mut self, id: RequestId) -> Result<(), Refusal> {
+        if self.is_over_share(id) {
+            return Err(Refusal::OverShare);
+        }
+        let (slot, cache) = (&mut self.slots[id], &mut self.admission.cache);
+        if !cache.take(slot.len as usize, &mut slot.data) {
+            return Err(Refusal::PoolEmpty);
+        }
+        let compares = slot.view.is_some() && slot.command.opcode == nvm::COMPARE;
+        if compares && !cache.take(BUFFER_BYTES, &mut slot.scratch) {
+            cache.give(&mut slot.data);
+            return Err(Refusal::PoolEmpty);
+        }
+        slot.buffers_held = slot.data.buffers().len() + slot.scratch.buffers().len();
+        self.queues[slot.queue.index as usize].buffers_held += slot.buffers_held;
+        Ok(())
+    }
+
+    #[inline]
+    fn is_over_share(&self, id: RequestId) -> bool {
+        let (slot, available) = (&self.slots[id], self.admission.available());
+        if slot.view.is_some_and(|view| self.views[view].buffers_held > available) {
+            return true;
+        }
+        // A queue always gets one transfer for each namespace, as the others may be the stalled ones.
+        let queue = self.queue(slot.queue);
+        let mut others = queue.requests.iter().map(|&other| &self.slots[other]);
+        queue.buffers_held > available / QUEUE_SHARE
+            && others.any(|other| other.buffers_held > 0 && other.command.nsid == slot.command.nsid)
+    }
+
+    #[inline]
+    pub(super) fn release_buffers(&mut self, id: RequestId) {
+        let slot = &mut self.slots[id];
+        self.admission.changed = true;
+        if slot.buffers_held > 0 {
+            self.queues[slot.queue.index as usize].buffers_held -=
+                mem::take(&mut slot.buffers_held);
+            self.admission.cache.give(&mut slot.data);
+            self.admission.cache.give(&mut slot.scratch);
+        }
+    }
+}

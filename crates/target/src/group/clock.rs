@@ -1,0 +1,42 @@
+//! The clock behind timeouts.
+
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(250);
+/// Of a longer gap the rest was our own absence, such as a stopped process or a paused machine,
+/// and no host is to blame for it.
+const LONGEST_STEP: Duration = Duration::from_secs(1);
+
+/// Time in service, in coarse steps.
+#[derive(Default)]
+pub(crate) struct Clock {
+    served: Duration,
+    last_tick: Option<Instant>,
+}
+
+impl Clock {
+    #[inline]
+    pub fn now(&self) -> Duration {
+        self.served
+    }
+
+    /// Returns whether it moved.
+    #[inline]
+    pub fn advance(&mut self, now: Instant) -> bool {
+        let gap = now.saturating_duration_since(*self.last_tick.get_or_insert(now));
+        if gap >= TICK {
+            self.served += gap.min(LONGEST_STEP);
+            self.last_tick = Some(now);
+        }
+        gap >= TICK
+    }
+
+    pub fn until_tick(&self, now: Instant) -> Duration {
+        self.last_tick.map_or(TICK, |last| (last + TICK).saturating_duration_since(now))
+    }
+
+    /// Whether all of `timeout` has gone by, although `since` may have been a step behind.
+    pub fn has_passed(&self, since: Duration, timeout: Duration) -> bool {
+        self.served.saturating_sub(since) >= timeout.saturating_add(LONGEST_STEP)
+    }
+}

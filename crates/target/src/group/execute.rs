@@ -1,0 +1,312 @@
+//! Taking a request through the backend, one operation after another.
+
+use std::mem;
+use std::sync::atomic::Ordering;
+
+use longbus_block::{Access, Completion, Error, LeaseEnd, Op, OpKind, Submitted};
+use longbus_memory::Buffers;
+use longbus_wire::opcode::nvm;
+use longbus_wire::{Command, Status};
+
+use super::nvm::range_count;
+use super::view::View;
+use super::{Core, Outcome, Stage, Step};
+use crate::options::BUFFER_BYTES;
+use crate::transport::{Leases, RequestId};
+
+/// An operation's kind, offset and length.
+type Work = (OpKind, u64, u64);
+
+const FLUSH: Work = (OpKind::Flush, 0, 0);
+
+impl View {
+    /// Whether changes must wait for those of a closed queue to land.
+    #[inline]
+    fn is_fenced(&self) -> bool {
+        self.namespace.orphans.load(Ordering::Acquire) != 0
+    }
+}
+
+impl Core {
+    /// Runs a request that has its data, until it ends or has to wait.
+    pub fn execute(&mut self, id: RequestId) {
+        if self.slots[id].step == Step::Admin {
+            return self.execute_admin(id);
+        }
+        let outcome = loop {
+            let work = match self.next_work(id) {
+                Ok(Some(work)) => work,
+                ended => break ended.map(drop),
+            };
+            let Some(completion) = self.start_op(id, work) else { return };
+            let result = self.take_back(id, completion);
+            if let Some(outcome) = self.advance(id, work.0, result) {
+                break outcome;
+            }
+        };
+        self.complete(id, outcome);
+    }
+
+    /// Stores a write straight from the transport's memory. Returns false if it cannot now.
+    #[inline]
+    pub(super) fn write_now(&mut self, id: RequestId, bytes: &[u8]) -> bool {
+        let slot = &self.slots[id];
+        let Some(key) = slot.view.filter(|_| slot.step == Step::Range(OpKind::Write)) else {
+            return false;
+        };
+        let view = &mut self.views[key];
+        let result = (!view.is_fenced()).then(|| view.channel.write_now(slot.offset_bytes, bytes));
+        result.flatten().map(|result| self.stepped(id, OpKind::Write, result)).is_some()
+    }
+
+    /// Serves a read or write from the backend's own memory. Returns false if it cannot.
+    #[inline]
+    pub(super) fn borrow(&mut self, id: RequestId, leases: Leases) -> bool {
+        let slot = &mut self.slots[id];
+        let Some(key) = slot.view else { return false };
+        let view = &mut self.views[key];
+        let access = match (slot.step, leases) {
+            (Step::Range(OpKind::Read), Leases::Reads | Leases::ReadsAndWrites) => Access::Read,
+            (Step::Range(OpKind::Write), Leases::ReadsAndWrites) if !view.is_fenced() => {
+                Access::Write
+            }
+            _ => return false,
+        };
+        slot.lease = view.channel.lend(access, slot.offset_bytes, slot.len as usize);
+        if slot.lease.is_none() {
+            return false;
+        }
+        slot.started = true;
+        if access == Access::Read {
+            view.lent_for_reading += 1;
+            self.stepped(id, OpKind::Read, Ok(()));
+        } else {
+            self.fetch(id);
+        }
+        true
+    }
+
+    #[inline]
+    pub(super) fn end_lease(&mut self, id: RequestId, end: LeaseEnd) -> Result<(), Error> {
+        let slot = &mut self.slots[id];
+        let (Some(lease), Some(key)) = (slot.lease.take(), slot.view) else { return Ok(()) };
+        let view = &mut self.views[key];
+        view.lent_for_reading -= usize::from(slot.step == Step::Range(OpKind::Read));
+        view.channel.end_lease(lease, end)
+    }
+
+    pub(super) fn backend_completed(&mut self, completion: Completion) {
+        let (id, kind) = (RequestId::from_tag(completion.op.tag), completion.op.kind);
+        let result = self.take_back(id, completion);
+        if self.queue(self.slots[id].queue).is_open() {
+            self.stepped(id, kind, result);
+        } else {
+            self.free(id);
+        }
+    }
+
+    /// Goes on after one operation has ended.
+    #[inline]
+    pub(super) fn stepped(&mut self, id: RequestId, kind: OpKind, result: Result<(), Error>) {
+        match self.advance(id, kind, result) {
+            Some(outcome) => self.complete(id, outcome),
+            None => self.execute(id),
+        }
+    }
+
+    /// Makes a request wait until [`retry_blocked`](Self::retry_blocked).
+    pub fn block(&mut self, id: RequestId) {
+        self.slots[id].stage = Stage::Blocked;
+        self.blocked.push_back(id);
+    }
+
+    pub(super) fn retry_blocked(&mut self) {
+        for _ in 0..self.blocked.len() {
+            if let Some(id) =
+                self.blocked.pop_front().filter(|&id| self.slots.is(id, Stage::Blocked))
+            {
+                self.slots[id].stage = Stage::Received;
+                self.execute(id);
+            }
+        }
+    }
+
+    /// The operation that the request's step calls for, or `None` if nothing is left to do.
+    #[inline]
+    fn next_work(&mut self, id: RequestId) -> Result<Option<Work>, Status> {
+        let slot = &mut self.slots[id];
+        let Some(key) = slot.view else {
+            return self.bind_next_cached(id, 0).map(|found| found.then_some(FLUSH));
+        };
+        let view = &self.views[key];
+        Ok(match slot.step {
+            Step::Range(kind) => {
+                let len_bytes = u64::from(slot.command.block_count()) << view.block_shift;
+                Some((kind, slot.offset_bytes, len_bytes))
+            }
+            Step::Compare(equal) => {
+                let len = ((slot.len - equal) as usize).min(BUFFER_BYTES);
+                let buffer = slot.scratch.drain().next();
+                buffer.into_iter().for_each(|(buffer, _)| slot.scratch.push(buffer, len));
+                Some((OpKind::Read, slot.offset_bytes + u64::from(equal), len as u64))
+            }
+            // Its other attributes are hints.
+            Step::Deallocate(_) if slot.command.cdw11.get() & Command::DSM_DEALLOCATE == 0 => None,
+            Step::Deallocate(done) => {
+                let count = range_count(&slot.command);
+                if done == 0 {
+                    // One bad range refuses them all.
+                    (0..count)
+                        .try_for_each(|index| view.locate_range(&slot.data, index).map(drop))?;
+                }
+                for index in done..count {
+                    let (offset_bytes, len_bytes) = view.locate_range(&slot.data, index)?;
+                    if len_bytes > 0 {
+                        slot.step = Step::Deallocate(index);
+                        return Ok(Some((OpKind::Deallocate, offset_bytes, len_bytes)));
+                    }
+                }
+                slot.step = Step::Flush;
+                slot.durable.then_some(FLUSH)
+            }
+            Step::Flush | Step::FlushFirst | Step::FlushAll | Step::Admin => Some(FLUSH),
+        })
+    }
+
+    /// Binds a flush of all namespaces to the next one above `after` that has a cache.
+    fn bind_next_cached(&mut self, id: RequestId, after: u32) -> Result<bool, Status> {
+        let Some(controller) = self.queue(self.slots[id].queue).controller.clone() else {
+            return Ok(false);
+        };
+        let state = controller.subsystem.state();
+        let mut rest = state.namespaces.range(after + 1..);
+        let next = rest.find(|(_, one)| one.info.volatile_cache && !one.info.read_only);
+        let next = next.map(|(&nsid, _)| nsid);
+        drop(state);
+        next.map_or(Ok(false), |nsid| self.bind(id, nsid).map(|_| true))
+    }
+
+    /// Submits an operation, and returns it if it ended at once.
+    #[inline]
+    fn start_op(&mut self, id: RequestId, (kind, offset, len): Work) -> Option<Completion> {
+        let slot = &mut self.slots[id];
+        let view = &mut self.views[slot.view?];
+        let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
+        let op = Op::new(id.to_tag(), kind, offset, len, data);
+        let submitted = match slot.step.changes_disk() && view.is_fenced() {
+            true => Submitted::Full(op),
+            false => view.channel.submit(&mut self.io, op),
+        };
+        if let Submitted::Done(completion) = submitted {
+            slot.started = true;
+            return Some(completion);
+        }
+        view.buffers_held += slot.buffers_held - slot.buffers_in_backend;
+        slot.buffers_in_backend = slot.buffers_held;
+        if let Submitted::Full(op) = submitted {
+            slot.restore(op);
+            self.block(id);
+        } else {
+            (slot.stage, slot.started) = (Stage::Executing, true);
+        }
+        None
+    }
+
+    #[inline]
+    fn take_back(&mut self, id: RequestId, completion: Completion) -> Result<(), Error> {
+        let slot = &mut self.slots[id];
+        slot.stage = Stage::Received;
+        slot.restore(completion.op);
+        completion.result
+    }
+
+    /// Moves to the step after an operation. Returns the outcome if that was the last.
+    #[inline]
+    fn advance(
+        &mut self,
+        id: RequestId,
+        kind: OpKind,
+        result: Result<(), Error>,
+    ) -> Option<Outcome> {
+        let slot = &mut self.slots[id];
+        slot.started = true;
+        let namespace = &self.views[slot.view?].namespace;
+        let counters = &namespace.counters[self.index];
+        if let Err(error) = result {
+            counters.media_errors.add(1);
+            let disk = namespace.info.description.clone();
+            self.warn(format_args!("{kind:?} failed on {disk}: {error}"));
+            return Some(Err(status_for(kind, error)));
+        }
+        match slot.step {
+            Step::Range(OpKind::Read) => {
+                counters.reads.add(1);
+                counters.read_bytes.add(slot.len.into());
+                return Some(Ok(()));
+            }
+            Step::Range(_) => {
+                if kind == OpKind::Write {
+                    counters.writes.add(1);
+                    counters.written_bytes.add(slot.len.into());
+                }
+                if !slot.durable {
+                    return Some(Ok(()));
+                }
+                slot.step = Step::Flush;
+            }
+            Step::FlushFirst if slot.command.opcode == nvm::COMPARE => slot.step = Step::Compare(0),
+            Step::FlushFirst => slot.step = Step::Range(OpKind::Read),
+            Step::Compare(equal) => {
+                let len = slot.scratch.len();
+                let host = slot.data.slices(equal as usize..equal as usize + len);
+                let same = host.eq(slot.scratch.slices(0..len));
+                let equal = equal + super::small(len);
+                if !same || equal == slot.len {
+                    counters.reads.add(1);
+                    counters.read_bytes.add(equal.into());
+                    return Some(if same { Ok(()) } else { Err(Status::COMPARE_FAILURE) });
+                }
+                slot.step = Step::Compare(equal);
+            }
+            Step::Deallocate(done) => slot.step = Step::Deallocate(done + 1),
+            Step::FlushAll => {
+                let nsid = namespace.nsid;
+                self.unbind(id);
+                return match self.bind_next_cached(id, nsid) {
+                    Ok(true) => None,
+                    ended => Some(ended.map(drop)),
+                };
+            }
+            Step::Flush | Step::Admin => return Some(Ok(())),
+        }
+        None
+    }
+}
+
+impl super::slots::Slot {
+    /// The buffers that go to the backend with an operation of this kind.
+    #[inline]
+    fn buffers_for(&mut self, kind: OpKind) -> Option<&mut Buffers> {
+        match (self.step, kind) {
+            (Step::Compare(_), _) => Some(&mut self.scratch),
+            (_, OpKind::Read | OpKind::Write) => Some(&mut self.data),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn restore(&mut self, op: Op) {
+        if let Some(buffers) = self.buffers_for(op.kind) {
+            *buffers = op.data;
+        }
+    }
+}
+
+fn status_for(kind: OpKind, error: Error) -> Status {
+    match (error, kind) {
+        (Error::NoSpace, _) => Status::CAPACITY_EXCEEDED,
+        (Error::ReadOnly, _) => Status::NAMESPACE_WRITE_PROTECTED,
+        (_, OpKind::Read) => Status::UNRECOVERED_READ_ERROR,
+        _ => Status::WRITE_FAULT,
+    }
+}

@@ -1,0 +1,100 @@
+//! What other threads ask of a poll group.
+
+use std::io;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, mpsc};
+
+use super::{Member, PollGroup, Statistics, small};
+use crate::model::{Barrier, Driver, Namespace, Port};
+use crate::transport::{Connection, Cx, Listener, QueueId, RequestId};
+
+/// A barrier is declared last, and so dropped after what it stands for.
+pub(crate) enum Message {
+    Listen(Arc<Port>, Box<dyn Listener>),
+    Adopt(Arc<Port>, Connection),
+    Close(QueueId, Option<Barrier>),
+    /// Stop accepting on a port, and close its queues.
+    ClosePort(Arc<Port>, Barrier),
+    DestroyTransport(Arc<Driver>, Barrier),
+    Retire(Arc<Namespace>, Barrier),
+    /// An asynchronous event is due on this admin queue.
+    Notify(QueueId),
+    /// Abort a command of `queue` for the request `abort` of `group`.
+    Abort {
+        queue: QueueId,
+        cid: u16,
+        group: usize,
+        abort: RequestId,
+    },
+    AbortEnded {
+        abort: RequestId,
+        aborted: bool,
+    },
+    Statistics(mpsc::Sender<Statistics>),
+    Stop(Barrier),
+}
+
+impl PollGroup {
+    pub(super) fn read_mail(&mut self) {
+        while let Some(message) = self.inbox.as_ref().and_then(|inbox| inbox.try_recv().ok()) {
+            self.obey(message);
+        }
+    }
+
+    fn obey(&mut self, message: Message) {
+        let core = &mut self.core;
+        match message {
+            Message::Listen(port, listener) => self.acceptor.add(core, port, listener),
+            Message::Adopt(port, connection) => {
+                let peer = connection.peer;
+                if let Err(error) = self.adopt(port, connection) {
+                    self.core.warn(format_args!("refused {peer}: {error}"));
+                }
+            }
+            Message::Close(queue, barrier) => core.close_for(queue, barrier),
+            Message::ClosePort(port, barrier) => {
+                self.acceptor.remove(core, &port);
+                core.close_where(|queue| Arc::ptr_eq(&queue.port, &port), Some(&barrier));
+            }
+            Message::DestroyTransport(driver, _barrier) => {
+                let in_use =
+                    core.queues.iter().any(|(_, one)| Arc::ptr_eq(&one.port.driver, &driver));
+                self.members.retain(|_, member| in_use || !Arc::ptr_eq(&member.driver, &driver));
+                drop(driver);
+            }
+            Message::Retire(namespace, barrier) => core.retire(namespace, barrier),
+            Message::Notify(queue) => core.report_events(queue),
+            Message::Abort { queue, cid, group, abort } => {
+                core.abort_victim(queue, cid, group, abort)
+            }
+            Message::AbortEnded { abort, aborted } => core.abort_ended(abort, aborted),
+            Message::Statistics(reply) => drop(reply.send(self.statistics())),
+            Message::Stop(barrier) => {
+                self.acceptor = super::Acceptor::default();
+                core.draining = true;
+                self.stopping.get_or_insert((core.clock.now(), Vec::new())).1.push(barrier);
+            }
+        }
+    }
+
+    fn adopt(&mut self, port: Arc<Port>, connection: Connection) -> io::Result<()> {
+        let member = self.member_for(&port.driver).inspect_err(|_| {
+            self.core.shared.groups[self.core.index].connections.fetch_sub(1, Ordering::Relaxed);
+        })?;
+        let queue = self.core.open_queue(member, port, &connection);
+        let cx = &mut Cx { core: &mut self.core, member };
+        let added = self.members[member as usize].group.add(cx, queue, connection);
+        added.inspect_err(|_| self.core.detach(queue))
+    }
+
+    fn member_for(&mut self, driver: &Arc<Driver>) -> io::Result<u32> {
+        let found = self.members.iter().find(|(_, member)| Arc::ptr_eq(&member.driver, driver));
+        if let Some((index, _)) = found {
+            return Ok(small(index));
+        }
+        let member = small(self.members.vacant_key());
+        let group = driver.transport.group(&mut Cx { core: &mut self.core, member })?;
+        self.members.insert(Member { group, driver: driver.clone() });
+        Ok(member)
+    }
+}

@@ -1,0 +1,231 @@
+//! The life of a request: received, given memory, fetched, executed, answered, freed.
+
+use std::sync::atomic::Ordering;
+
+use longbus_block::{LeaseEnd, OpKind};
+use longbus_wire::log::ErrorEntry;
+use longbus_wire::{Command, Completion, Direction, Status};
+
+use super::{Action, Core, Message, Stage, Step};
+use crate::transport::{Leases, Payload, QueueId, RequestId};
+
+/// How a command ended. Its result dwords, if it has any, are in its slot already.
+pub(crate) type Outcome = Result<(), Status>;
+
+impl Core {
+    #[inline]
+    pub fn submit(
+        &mut self,
+        queue_id: QueueId,
+        command: &Command,
+        payload: Payload<'_>,
+    ) -> Option<RequestId> {
+        let queue = &mut self.queues[queue_id.index as usize];
+        if !queue.is_open() || self.draining {
+            return None;
+        }
+        if queue.requests.len() >= queue.depth.into() {
+            self.close(queue_id, Some(&"it sent more commands than its queue holds"));
+            return None;
+        }
+        queue.heard = true;
+        queue.head = if queue.head + 1 < queue.depth { queue.head + 1 } else { 0 };
+        let id = self.slots.take();
+        let slot = &mut self.slots[id];
+        (slot.queue, slot.position) = (queue_id, queue.requests.len());
+        (slot.command, slot.completion) = (*command, Completion::default());
+        (slot.step, slot.durable, slot.started, slot.doom) = (Step::Admin, false, false, None);
+        slot.since = self.clock.now();
+        queue.requests.push(id);
+        if let Err(status) = self.start(id, payload) {
+            self.complete(id, Err(status));
+        }
+        Some(id)
+    }
+
+    /// Checks a new command and takes it as far as it can go now.
+    #[inline]
+    fn start(&mut self, id: RequestId, payload: Payload<'_>) -> Outcome {
+        let (len, in_capsule, leases) = match payload {
+            Payload::Refused(status) => return Err(status),
+            Payload::InCapsule(bytes) => {
+                (u32::try_from(bytes.len()).unwrap_or(u32::MAX), bytes, Leases::Never)
+            }
+            Payload::Transferred(len, leases) => (len, &[][..], leases),
+        };
+        let slot = &mut self.slots[id];
+        let direction = slot.command.direction(len);
+        slot.len = if direction == Direction::None { 0 } else { len };
+        if slot.command.flags & Command::FLAG_FUSED != 0
+            || slot.len > self.shared.options.max_transfer_bytes
+        {
+            return Err(Status::INVALID_FIELD);
+        }
+        match direction {
+            Direction::Both => return Err(Status::INVALID_OPCODE),
+            Direction::ControllerToHost if !in_capsule.is_empty() => {
+                return Err(Status::SGL_DESCRIPTOR_TYPE_INVALID);
+            }
+            _ => {}
+        }
+        if self.queues[slot.queue.index as usize].qid != 0 && slot.command.fctype().is_none() {
+            self.prepare_io(id)?;
+        }
+        if direction == Direction::None {
+            self.execute(id);
+        } else if in_capsule.is_empty() {
+            if !self.borrow(id, leases) {
+                self.find_buffers(id, in_capsule);
+            }
+        } else if !self.write_now(id, in_capsule) {
+            self.find_buffers(id, in_capsule);
+        }
+        Ok(())
+    }
+
+    /// The request has its buffers. `in_capsule` is its data, if that came with it.
+    pub(super) fn buffered(&mut self, id: RequestId, in_capsule: &[u8]) {
+        let slot = &mut self.slots[id];
+        if !in_capsule.is_empty() {
+            slot.data.write_at(0, in_capsule);
+        } else if slot.command.direction(slot.len) == Direction::HostToController {
+            return self.fetch(id);
+        }
+        self.execute(id);
+    }
+
+    pub(super) fn fetch(&mut self, id: RequestId) {
+        let slot = &mut self.slots[id];
+        (slot.stage, slot.since) = (Stage::Fetching, self.clock.now());
+        self.actions.push_back((slot.queue, Action::Fetch(id)));
+    }
+
+    /// The transport has the host's data: in `bytes`, or else in the request's memory.
+    pub fn fetched(&mut self, id: RequestId, bytes: Option<&[u8]>) {
+        assert!(self.slots.is(id, Stage::Fetching), "no data was asked for");
+        if !self.queue(self.slots[id].queue).is_open() {
+            return self.free(id);
+        }
+        let slot = &mut self.slots[id];
+        slot.stage = Stage::Received;
+        if let Some(status) = slot.doom {
+            return self.complete(id, Err(status));
+        }
+        if let Some(lease) = &slot.lease {
+            bytes.inspect(|bytes| lease.write_at(0, bytes));
+            let result = self.end_lease(id, LeaseEnd::Commit);
+            return self.stepped(id, OpKind::Write, result);
+        }
+        match bytes {
+            Some(bytes) if self.write_now(id, bytes) => {}
+            Some(bytes) => self.buffered(id, bytes),
+            None => self.execute(id),
+        }
+    }
+
+    /// Ends a command, and has its transport respond.
+    #[inline]
+    pub fn complete(&mut self, id: RequestId, outcome: Outcome) {
+        let outcome = match self.slots[id].step {
+            Step::FlushAll => self.flushed_all(id, outcome),
+            _ => outcome,
+        };
+        let slot = &mut self.slots[id];
+        (slot.stage, slot.since) = (Stage::Responding, self.clock.now());
+        self.actions.push_back((slot.queue, Action::Respond(id)));
+        let has_data = slot.command.direction(slot.len) == Direction::ControllerToHost;
+        if let Err(status) = outcome {
+            self.record_failure(id, status);
+        }
+        if outcome.is_err() || !has_data {
+            self.let_go(id);
+        } else if self.slots[id].lease.is_none() {
+            self.unbind(id);
+        }
+    }
+
+    #[cold]
+    fn record_failure(&mut self, id: RequestId, status: Status) {
+        let slot = &mut self.slots[id];
+        slot.completion.set_status(slot.doom.unwrap_or(status));
+        let queue = &self.queues[slot.queue.index as usize];
+        let Some(controller) = &queue.controller else { return };
+        let mut entry = ErrorEntry::default();
+        (entry.sqid, entry.cid) = (queue.qid.into(), slot.command.cid);
+        (entry.status, entry.location) = (slot.completion.status_field().into(), u16::MAX.into());
+        if slot.command.fctype().is_none() {
+            entry.nsid = slot.command.nsid;
+            entry.lba.set(if queue.qid == 0 { 0 } else { slot.command.slba() });
+        }
+        controller.state().log_error(entry);
+    }
+
+    /// The response, with the queue's head as it is now.
+    #[inline]
+    pub(super) fn completion(&mut self, id: RequestId) -> Completion {
+        self.tell_aborter(id);
+        let slot = &self.slots[id];
+        let queue = self.queue(slot.queue);
+        let mut completion = slot.completion;
+        (completion.cid, completion.sqid) = (slot.command.cid, queue.qid.into());
+        completion.sqhd.set(if queue.flow_control { queue.head } else { u16::MAX });
+        completion
+    }
+
+    #[inline]
+    pub fn free(&mut self, id: RequestId) {
+        self.tell_aborter(id);
+        self.let_go(id);
+        let (queue, position) = (self.slots[id].queue, self.slots[id].position);
+        let requests = &mut self.queues[queue.index as usize].requests;
+        requests.swap_remove(position);
+        if let Some(&moved) = requests.get(position) {
+            self.slots[moved].position = position;
+        }
+        self.slots.give(id);
+        self.remove_if_drained(queue);
+    }
+
+    #[inline]
+    fn tell_aborter(&mut self, id: RequestId) {
+        if let Some((group, abort)) = self.slots[id].aborter.take() {
+            self.shared.send(group, Message::AbortEnded { abort, aborted: true });
+        }
+    }
+
+    /// Gives back the request's memory and namespace.
+    #[inline]
+    fn let_go(&mut self, id: RequestId) {
+        // Nothing is stored when a lease is abandoned, so nothing can have failed.
+        let _ = self.end_lease(id, LeaseEnd::Abandon);
+        self.release_buffers(id);
+        self.unbind(id);
+    }
+
+    /// The request's queue has closed while the request may still change the disk.
+    pub(super) fn orphan(&mut self, id: RequestId) {
+        let slot = &mut self.slots[id];
+        if let Some(view) = slot.view.filter(|_| slot.started && slot.step.changes_disk()) {
+            slot.orphan = true;
+            self.views[view].namespace.orphans.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Ends a request with `status` if none of it has reached the backend. One that its transport
+    /// holds ends when it is given back.
+    pub fn cancel(&mut self, id: RequestId, status: Status) -> bool {
+        let slot = &mut self.slots[id];
+        match slot.stage {
+            _ if slot.started => return false,
+            Stage::AwaitingBuffers | Stage::Blocked | Stage::AwaitingEvent => {
+                self.complete(id, Err(status));
+            }
+            Stage::Fetching => {
+                slot.doom = Some(status);
+                self.unbind(id);
+            }
+            _ => return false,
+        }
+        true
+    }
+}

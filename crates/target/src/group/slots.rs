@@ -1,0 +1,166 @@
+//! Where requests live.
+
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use longbus_block::OpKind;
+use longbus_memory::{Buffers, Lease};
+use longbus_wire::{Command, Completion, Status};
+
+use super::small;
+use crate::transport::{QueueId, RequestId};
+
+/// Where a request is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Free,
+    /// The core is at work on it.
+    Received,
+    AwaitingBuffers,
+    /// The transport holds it.
+    Fetching,
+    /// It is ready to run, but there is no room for it now.
+    Blocked,
+    /// The backend holds it.
+    Executing,
+    /// An event request with no event yet.
+    AwaitingEvent,
+    /// An Abort whose victim is being looked for.
+    AwaitingVictim,
+    /// The transport holds it.
+    Responding,
+}
+
+/// What a request does next, once it has its data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// A Fabrics or admin command.
+    #[default]
+    Admin,
+    /// One operation on the command's range.
+    Range(OpKind),
+    /// A Read or Compare with force unit access, before it reads.
+    FlushFirst,
+    /// Has found this many bytes equal.
+    Compare(u32),
+    /// Has deallocated this many ranges.
+    Deallocate(u32),
+    Flush,
+    /// Flushes the namespace it is bound to, then those after it.
+    FlushAll,
+}
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    generation: u32,
+    pub stage: Stage,
+    pub step: Step,
+    pub queue: QueueId,
+    /// Its place in the queue's list of requests.
+    pub position: usize,
+    pub command: Command,
+    /// The response so far: its result and status.
+    pub completion: Completion,
+    /// When it came, or when the transport got it.
+    pub since: Duration,
+    /// The length of the data.
+    pub len: u32,
+    /// Where the command's range starts on the disk.
+    pub offset_bytes: u64,
+    /// The namespace that it keeps open.
+    pub view: Option<usize>,
+    pub data: Buffers,
+    /// What Compare reads from the disk.
+    pub scratch: Buffers,
+    pub lease: Option<Lease>,
+    /// Data that came in the capsule while there were no buffers. The stream behind it has to be
+    /// read, since it may hold the data that frees some.
+    pub stash: Vec<u8>,
+    pub buffers_held: usize,
+    /// How many of those count against its view.
+    pub buffers_in_backend: usize,
+    /// A flush must follow the change.
+    pub durable: bool,
+    /// Some of it has reached the backend, so it cannot be aborted.
+    pub started: bool,
+    /// It counts in its namespace's `orphans`.
+    pub orphan: bool,
+    /// It gets this status, unexecuted, when the transport gives it back.
+    pub doom: Option<Status>,
+    /// The Abort that waits for that, with its group.
+    pub aborter: Option<(usize, RequestId)>,
+}
+
+/// Grows to the most requests that were ever in flight. The slot freed last is used first, with
+/// the capacity of its lists, so a steady load allocates nothing.
+#[derive(Default)]
+pub(crate) struct Slots {
+    all: Vec<Slot>,
+    free: Vec<u32>,
+}
+
+impl Slots {
+    #[inline]
+    pub fn take(&mut self) -> RequestId {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.all.push(Slot::default());
+            self.free.reserve(self.all.len());
+            small(self.all.len() - 1)
+        });
+        let slot = &mut self.all[index as usize];
+        slot.stage = Stage::Received;
+        RequestId { index, generation: slot.generation }
+    }
+
+    #[inline]
+    pub fn give(&mut self, id: RequestId) {
+        let slot = &mut self[id];
+        slot.stage = Stage::Free;
+        slot.generation = slot.generation.wrapping_add(1);
+        self.free.push(id.index);
+    }
+
+    /// Whether the request still exists, and is at `stage`.
+    pub fn is(&self, id: RequestId, stage: Stage) -> bool {
+        let slot = &self.all[id.index as usize];
+        slot.generation == id.generation && slot.stage == stage
+    }
+
+    pub fn in_use(&self) -> impl Iterator<Item = (RequestId, &Slot)> {
+        let used = (0..).zip(&self.all).filter(|(_, slot)| slot.stage != Stage::Free);
+        used.map(|(index, slot)| (RequestId { index, generation: slot.generation }, slot))
+    }
+}
+
+impl Index<RequestId> for Slots {
+    type Output = Slot;
+
+    #[inline]
+    fn index(&self, id: RequestId) -> &Slot {
+        let slot = &self.all[id.index as usize];
+        debug_assert!(slot.generation == id.generation, "the request was freed");
+        slot
+    }
+}
+
+impl IndexMut<RequestId> for Slots {
+    #[inline]
+    fn index_mut(&mut self, id: RequestId) -> &mut Slot {
+        let slot = &mut self.all[id.index as usize];
+        debug_assert!(slot.generation == id.generation, "the request was freed");
+        slot
+    }
+}
+
+impl RequestId {
+    /// The request as the tag of a backend's operation.
+    pub(crate) fn to_tag(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.index)
+    }
+
+    pub(crate) fn from_tag(tag: u64) -> Self {
+        let [a, b, c, d, generation @ ..] = tag.to_le_bytes();
+        Self { index: u32::from_le_bytes([a, b, c, d]), generation: u32::from_le_bytes(generation) }
+    }
+}

@@ -1,0 +1,36 @@
+//! The core of an NVMe over Fabrics target: subsystems, controllers, commands and requests.
+//!
+//! A [`Target`] is the control side. Any thread may call it; a call that takes something away
+//! returns once nothing of it is in flight. Each I/O thread runs one [`PollGroup`], which owns its
+//! queues and takes no lock per I/O. The core names no transport: see [`transport`].
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use longbus_block::MemoryDisk;
+//! use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
+//!
+//! let nqn = "nqn.2026-12.org.example:disk";
+//! let target = Target::start(&Options::default())?;
+//! target.add_subsystem(nqn, &SubsystemOptions::default())?;
+//! let disk = Arc::new(MemoryDisk::new(1 << 30, 512)?);
+//! assert_eq!(target.add_namespace(nqn, disk, &NamespaceOptions::default())?, 1);
+//! // Then: `register_transport`, `create_transport`, `listen`, `add_listener`, `add_host`.
+//! target.shutdown()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod control;
+mod error;
+mod group;
+mod model;
+mod options;
+pub mod transport;
+
+pub use control::Target;
+pub use error::Error;
+pub use group::{PollGroup, Statistics};
+pub use options::{MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};

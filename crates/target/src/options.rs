@@ -1,0 +1,87 @@
+//! What can be chosen when a target, subsystem or namespace is made.
+
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use crate::Error;
+
+/// The highest namespace identifier of a subsystem.
+pub const MAX_NAMESPACES: u32 = 4096;
+/// The size of the pool's buffers. A transfer takes as many as it needs.
+pub(crate) const BUFFER_BYTES: usize = 32 << 10;
+
+/// Settings of a whole target.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The CPUs to run one I/O thread on each. When empty, there is one thread for each CPU that
+    /// the process may use, up to eight, and none is pinned.
+    pub cpus: Vec<usize>,
+    /// The size of the pool of data buffers, 256 MiB by default and at least one transfer. Only
+    /// what has been in use at once takes memory.
+    pub pool_bytes: usize,
+    /// The most data in one command: a power of two from 8 KiB to 2 MiB, 512 KiB by default.
+    pub max_transfer_bytes: u32,
+    /// The most connections; further ones are closed at once. 16,384 by default.
+    pub max_connections: usize,
+    /// How long a host may take to connect, or to send or take a command's data. 30 s by default.
+    pub stall_timeout: Duration,
+    /// The longest that a thread polls for more work before it sleeps. 50 µs by default.
+    pub spin: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            cpus: Vec::new(),
+            pool_bytes: 256 << 20,
+            max_transfer_bytes: 512 << 10,
+            max_connections: 16_384,
+            stall_timeout: Duration::from_secs(30),
+            spin: Duration::from_micros(50),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let transfer = self.max_transfer_bytes;
+        if !transfer.is_power_of_two() || !(8 << 10..=2 << 20).contains(&transfer) {
+            return Err(Error::Invalid(format!(
+                "the transfer limit of {transfer} bytes is not a power of two from 8 KiB to 2 MiB"
+            )));
+        }
+        if self.pool_bytes < transfer as usize {
+            return Err(Error::Invalid(format!(
+                "the pool of {} bytes is too small; it must hold one transfer of {transfer} bytes",
+                self.pool_bytes
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Settings of a subsystem.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SubsystemOptions {
+    /// Up to 20 ASCII characters. By default it is derived from the subsystem's name.
+    pub serial: Option<String>,
+    /// Up to 40 ASCII characters. "Longbus" by default.
+    pub model: Option<String>,
+    /// Admit every host, not only those that were added.
+    pub allow_any_host: bool,
+}
+
+/// Settings of a namespace.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct NamespaceOptions {
+    /// From 1 to [`MAX_NAMESPACES`]. By default, the lowest that is free.
+    pub nsid: Option<u32>,
+    /// By default, the backend's own.
+    pub uuid: Option<Uuid>,
+    /// By default, the bytes of the UUID.
+    pub nguid: Option<[u8; 16]>,
+}

@@ -1,0 +1,186 @@
+//! How another crate adds a transport. `examples/in_process.rs` is a whole one.
+//!
+//! | Trait | Lives on | Job |
+//! |---|---|---|
+//! | [`Factory`] | Any thread | A name, default options, and creating the transport |
+//! | [`Transport`] | Any thread | Listening, vetoes, and its part of Identify and discovery |
+//! | [`Listener`] | The first I/O thread | Accepting connections |
+//! | [`Group`] | One I/O thread | Moving the commands, data and responses of its queues |
+//!
+//! A command goes through these calls. Those on [`Cx`] only queue work for the group, so no
+//! method of a group is ever entered twice.
+//!
+//! 1. The transport receives it and calls [`Cx::submit`].
+//! 2. If the host has data that was not in the capsule, the core finds room and calls
+//!    [`Group::fetch_data`]. The transport answers with [`Cx::fetched`] or [`Cx::fail`].
+//! 3. The core executes it and calls [`Group::respond`]. The transport sends any [`Cx::data`], then
+//!    the completion, and calls [`Cx::free`].
+//!
+//! The core closes the queue of a request that a transport holds for longer than
+//! [`stall_timeout`](crate::Options::stall_timeout).
+
+mod cx;
+mod handles;
+
+use std::any::Any;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use longbus_block::Info;
+use longbus_reactor::Event;
+use longbus_wire::log::DiscoveryEntry;
+use longbus_wire::{Completion, identify};
+use serde_json::Value;
+
+pub use self::cx::{Cx, Data, DataMut, Leases, Payload};
+pub use self::handles::{QueueId, Request, RequestId};
+pub use crate::group::{Queue, QueueState};
+pub use crate::model::{Controller, Registers};
+
+/// A kind of transport.
+pub trait Factory: Send + Sync {
+    /// The name that its addresses start with.
+    fn name(&self) -> &str;
+
+    /// Every option with its default, as a JSON object.
+    fn default_options(&self) -> Value;
+
+    /// Creates it. `options` is an object or null; refuse unknown ones by name.
+    fn create(&self, options: &Value) -> io::Result<Box<dyn Transport>>;
+}
+
+/// A transport that was created. Dropping it destroys it.
+///
+/// Its methods may run under the target's locks, so they must be quick and not call the target.
+pub trait Transport: Send + Sync {
+    /// Every option as it is in force, as a JSON object.
+    fn options(&self) -> Value;
+
+    /// What it can carry. Asked once.
+    fn limits(&self) -> Limits;
+
+    /// Starts listening. `options` is an object or null; refuse unknown ones by name.
+    fn listen(&self, at: SocketAddr, options: &Value) -> io::Result<Box<dyn Listener>>;
+
+    /// Makes its part of a poll group, on that group's thread, before the first queue there.
+    fn group(&self, cx: &mut Cx<'_>) -> io::Result<Box<dyn Group>>;
+
+    /// Fills in its part of Identify Controller: `ioccsz`, `icdoff`, `msdbd` and bits of `sgls`.
+    fn identify(&self, controller: &mut identify::Controller);
+
+    /// Fills in its part of the discovery entry for the listener `at`: `trtype` and `tsas`.
+    fn discovery_entry(&self, at: SocketAddr, entry: &mut DiscoveryEntry);
+
+    /// Picks a poll group for a connection, given how many each has. `None` takes the idlest.
+    fn best_group(&self, _connection: &Connection, _connections: &[usize]) -> Option<usize> {
+        None
+    }
+
+    /// May veto, with a reason, that a subsystem is offered on one of its listeners.
+    fn check_listener(&self, _nqn: &str, _at: SocketAddr) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// A subsystem is no longer offered on one of its listeners.
+    fn listener_removed(&self, _nqn: &str, _at: SocketAddr) {}
+
+    /// May veto, with a reason, that a namespace is added.
+    fn check_namespace(&self, _nqn: &str, _nsid: u32, _disk: &Info) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// A namespace was removed.
+    fn namespace_removed(&self, _nqn: &str, _nsid: u32) {}
+}
+
+/// The sizes that the core offers to a transport's hosts, and holds them to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most entries of a queue.
+    pub queue_depth: u16,
+    /// The most I/O queues of a controller.
+    pub io_queues: u16,
+}
+
+impl Limits {
+    /// Raises values below what NVMe requires: two entries, and one queue.
+    pub fn new(queue_depth: u16, io_queues: u16) -> Self {
+        Self { queue_depth: queue_depth.max(2), io_queues: io_queues.max(1) }
+    }
+}
+
+/// An address that is listened on until this is dropped. Its descriptor is readable while
+/// [`accept`](Self::accept) has something to do.
+pub trait Listener: AsFd + Send {
+    /// The address, with the port that was chosen if it was zero.
+    fn address(&self) -> SocketAddr;
+
+    /// Every option as it is in force, as a JSON object.
+    fn options(&self) -> Value;
+
+    /// Takes the next connection without waiting. After an error it is left alone for a moment.
+    fn accept(&mut self) -> io::Result<Option<Connection>>;
+}
+
+/// A connection on its way to a poll group. Dropping it refuses the host.
+#[non_exhaustive]
+pub struct Connection {
+    /// The host's address.
+    pub peer: SocketAddr,
+    /// The address that the host reached, never a wildcard.
+    pub local: SocketAddr,
+    /// Whatever [`Group::add`] needs.
+    pub state: Box<dyn Any + Send>,
+}
+
+impl Connection {
+    /// A connection from `peer` to `local`.
+    pub fn new(peer: SocketAddr, local: SocketAddr, state: impl Any + Send) -> Self {
+        Self { peer, local, state: Box::new(state) }
+    }
+}
+
+/// A transport's part of one poll group. No method may wait. Dropping it destroys it.
+pub trait Group {
+    /// Takes on a connection as `queue`. After an error the queue does not exist.
+    fn add(&mut self, cx: &mut Cx<'_>, queue: QueueId, connection: Connection) -> io::Result<()>;
+
+    /// Tears `queue` down; no other call about it follows. Now or later, [`Cx::free`] each of its
+    /// requests that the transport holds, and then call [`Cx::removed`].
+    fn remove(&mut self, cx: &mut Cx<'_>, queue: QueueId);
+
+    /// The descriptor [registered](Cx::register) as `token` is ready.
+    fn ready(&mut self, cx: &mut Cx<'_>, token: u32, event: Event);
+
+    /// Fills [`Cx::data_mut`] from the host.
+    fn fetch_data(&mut self, cx: &mut Cx<'_>, request: Request);
+
+    /// Sends any [`Cx::data`] and then `completion`, which has the submission queue's head.
+    fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: Completion);
+
+    /// A batch of calls is over: send what they queued.
+    fn flush(&mut self, cx: &mut Cx<'_>);
+
+    /// Looks for work that no descriptor announces, once a turn. Returns whether there was any.
+    fn poll(&mut self, _cx: &mut Cx<'_>) -> bool {
+        false
+    }
+
+    /// The thread is about to sleep: arm notifications. Returns the longest that it may.
+    fn prepare_sleep(&mut self, _cx: &mut Cx<'_>) -> Option<Duration> {
+        None
+    }
+
+    /// [`Cx::clock`] has moved on: about four times a second, while the group has queues.
+    fn tick(&mut self, _cx: &mut Cx<'_>) {}
+
+    /// The host aborted a request whose data is being fetched; it will not be executed. If the
+    /// fetch can be given up, [`Cx::fail`] it. The Abort command waits a second for it to return.
+    fn abort(&mut self, _cx: &mut Cx<'_>, _request: RequestId) {}
+
+    /// Its own counters, as a JSON object.
+    fn statistics(&self) -> Value;
+}

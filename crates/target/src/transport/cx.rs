@@ -1,0 +1,200 @@
+//! What a transport can ask of the core.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+use std::{fmt, io};
+
+use longbus_memory::{Buffers, Lease, Pool};
+use longbus_reactor::Interest;
+use longbus_wire::{Command, Status};
+
+use super::{Queue, QueueId, Request, RequestId};
+use crate::group::{Core, Token};
+
+/// What the transport made of a command's SGL. The direction comes from the opcode.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Payload<'a> {
+    /// The data came with the command, and is intact.
+    InCapsule(&'a [u8]),
+    /// The transport will move this many bytes. Zero means that there is no data.
+    Transferred(u32, Leases),
+    /// The command cannot run, and gets this status.
+    Refused(Status),
+}
+
+/// When the transport can use a backend's own memory in place of the pool's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leases {
+    /// Never: for example because it must digest what it sends.
+    Never,
+    /// For reads.
+    Reads,
+    /// For writes too. Data then reaches the disk as it arrives, even if the transfer fails.
+    ReadsAndWrites,
+}
+
+/// The memory of a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Data<'a> {
+    /// Buffers of the pool, 4 KiB-aligned. They are empty when there is nothing to move.
+    Buffers(&'a Buffers),
+    /// The backend's own.
+    Lease(&'a Lease),
+}
+
+impl Data<'_> {
+    /// How many bytes there are to move.
+    #[inline]
+    pub fn len(self) -> usize {
+        match self {
+            Self::Buffers(buffers) => buffers.len(),
+            Self::Lease(lease) => lease.len(),
+        }
+    }
+
+    /// Whether there is nothing to move.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// Fills `bytes` from `offset`. Panics if they pass the end.
+    pub fn read_at(self, offset: usize, bytes: &mut [u8]) {
+        match self {
+            Self::Buffers(buffers) => buffers.read_at(offset, bytes),
+            Self::Lease(lease) => lease.read_at(offset, bytes),
+        }
+    }
+}
+
+/// The memory of a request, for filling.
+#[derive(Debug)]
+pub enum DataMut<'a> {
+    /// Buffers of the pool. They may be taken out, to be put back before the request is.
+    Buffers(&'a mut Buffers),
+    /// The backend's own.
+    Lease(&'a Lease),
+}
+
+impl DataMut<'_> {
+    /// Copies `bytes` in at `offset`. Panics if they pass the end.
+    pub fn write_at(&mut self, offset: usize, bytes: &[u8]) {
+        match self {
+            Self::Buffers(buffers) => buffers.write_at(offset, bytes),
+            Self::Lease(lease) => lease.write_at(offset, bytes),
+        }
+    }
+}
+
+/// A [`Group`](super::Group)'s way into the core of its thread.
+///
+/// Methods panic on a queue that was [`removed`](Self::removed), or that is another group's.
+pub struct Cx<'a> {
+    pub(crate) core: &'a mut Core,
+    /// The transport's place in the poll group.
+    pub(crate) member: u32,
+}
+
+impl Cx<'_> {
+    /// Watches a descriptor, whose events come to [`Group::ready`](super::Group::ready).
+    pub fn register(&self, fd: impl AsFd, token: u32, interest: Interest) -> io::Result<()> {
+        self.core.reactor.register(fd, Token::Member(self.member, token).into(), interest)
+    }
+
+    /// Changes what a descriptor is watched for.
+    pub fn modify(&self, fd: impl AsFd, token: u32, interest: Interest) -> io::Result<()> {
+        self.core.reactor.modify(fd, Token::Member(self.member, token).into(), interest)
+    }
+
+    /// Stops watching a descriptor. An event that was already collected may still come.
+    pub fn deregister(&self, fd: impl AsFd) -> io::Result<()> {
+        self.core.reactor.deregister(fd)
+    }
+
+    /// A coarse clock for timeouts. It stands still while the process is stopped.
+    pub fn clock(&self) -> Duration {
+        self.core.clock.now()
+    }
+
+    /// The pool that every request's buffers come from.
+    pub fn pool(&self) -> &Pool {
+        &self.core.shared.pool
+    }
+
+    /// The state, addresses and controller of a queue.
+    #[inline]
+    pub fn queue(&self, queue: QueueId) -> &Queue {
+        let found = self.core.queue(queue);
+        assert!(found.id == queue, "the queue was removed");
+        found
+    }
+
+    /// Hands over a command. Returns `None` if the queue takes no more: the command is dropped.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        queue: QueueId,
+        command: &Command,
+        payload: Payload<'_>,
+    ) -> Option<RequestId> {
+        self.core.submit(self.queue(queue).id, command, payload)
+    }
+
+    /// A request's command.
+    #[inline]
+    pub fn command(&self, request: &Request) -> &Command {
+        &self.core.slots[request.id].command
+    }
+
+    /// What to send for a response, or what was filled so far in a fetch.
+    #[inline]
+    pub fn data(&self, request: &Request) -> Data<'_> {
+        let slot = &self.core.slots[request.id];
+        slot.lease.as_ref().map_or(Data::Buffers(&slot.data), Data::Lease)
+    }
+
+    /// Where to put what is fetched.
+    #[inline]
+    pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {
+        let slot = &mut self.core.slots[request.id];
+        slot.lease.as_ref().map_or(DataMut::Buffers(&mut slot.data), DataMut::Lease)
+    }
+
+    /// Ends a fetch that filled every byte. A lease is committed.
+    pub fn fetched(&mut self, request: Request) {
+        self.core.fetched(request.id, None);
+    }
+
+    /// Ends a fetch whose data is all in `bytes`, which may save a copy. Panics if it is not.
+    pub fn fetched_from(&mut self, request: Request, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.data(&request).len(), "only part of the data was fetched");
+        self.core.fetched(request.id, Some(bytes));
+    }
+
+    /// Ends a fetch that failed. A lease is abandoned, and the command gets `status`.
+    pub fn fail(&mut self, request: Request, status: Status) {
+        self.core.complete(request.id, Err(status));
+    }
+
+    /// Gives a request back for good: its response was sent, or will never be.
+    #[inline]
+    pub fn free(&mut self, request: Request) {
+        self.core.free(request.id);
+    }
+
+    /// Starts to tear down a queue that its host has closed.
+    pub fn disconnect(&mut self, queue: QueueId) {
+        self.core.close(self.queue(queue).id, None);
+    }
+
+    /// Starts to tear down a queue after a fault, and logs `reason`.
+    pub fn disconnect_with_error(&mut self, queue: QueueId, reason: &dyn fmt::Display) {
+        self.core.close(self.queue(queue).id, Some(reason));
+    }
+
+    /// Says that [`Group::remove`](super::Group::remove) has finished with a queue.
+    pub fn removed(&mut self, queue: QueueId) {
+        self.core.detach(self.queue(queue).id);
+    }
+}

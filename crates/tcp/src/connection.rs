@@ -1,0 +1,219 @@
+//! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
+
+use std::io::{self, ErrorKind, IoSliceMut, Read};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
+
+use longbus_memory::Gather;
+use longbus_reactor::Interest;
+use longbus_target::transport::{Cx, QueueId, Request};
+use longbus_wire::Completion;
+
+use crate::group::Counters;
+use crate::options::Options;
+use crate::receive::{Ending, Inflow, Receiver};
+use crate::send::Outbox;
+
+/// How many times one connection may fill the buffer before the others have their turn.
+const RECEIVES_PER_TURN: usize = 8;
+/// The most buffers of a transfer that one call fills.
+const PIECES_PER_RECEIVE: usize = 16;
+/// From this size, a system call for each PDU costs less than copying its data once more.
+const LARGE_PDU_BYTES: usize = 64 << 10;
+/// Room for a digest and the next few headers.
+const LOOKAHEAD_BYTES: usize = 512;
+/// How long a termination request is given to reach the host. Closing a socket with unread data
+/// resets it, which could discard the request on its way.
+const LINGER: Duration = Duration::from_secs(2);
+/// More than one command can add to the outbox besides its data: padded headers and digests.
+const HEADER_BYTES_PER_COMMAND: usize = 320;
+
+pub(crate) struct Connection {
+    socket: TcpStream,
+    queue: QueueId,
+    options: Options,
+    receiver: Receiver,
+    outbox: Outbox,
+    /// The socket is full, and is watched for room.
+    blocked: bool,
+    /// A termination request is in the outbox or sent, and the host has not hung up.
+    lingering: bool,
+    /// When the core had the queue removed.
+    closed_at: Option<Duration>,
+}
+
+impl Connection {
+    pub fn new(socket: TcpStream, queue: QueueId, options: Options) -> Self {
+        Self {
+            socket,
+            queue,
+            options,
+            receiver: Receiver::new(queue, options.capsule_limit()),
+            outbox: Outbox::default(),
+            blocked: false,
+            lingering: false,
+            closed_at: None,
+        }
+    }
+
+    pub fn receive(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8], counters: &mut Counters) {
+        for _ in 0..RECEIVES_PER_TURN {
+            counters.receives += 1;
+            match self.receive_once(cx, buffer) {
+                Ok((0, _)) => return self.lost(cx, None),
+                Ok((got, room)) => {
+                    counters.received_bytes += got as u64;
+                    if got < room {
+                        return;
+                    }
+                }
+                Err(error) if is_transient(&error) => return,
+                Err(error) => return self.lost(cx, Some(error)),
+            }
+        }
+    }
+
+    /// Returns how many bytes came, and how many there was room for.
+    fn receive_once(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8]) -> io::Result<(usize, usize)> {
+        if self.lingering {
+            return Ok((self.socket.read(buffer)?, buffer.len()));
+        }
+        let (got, room, direct, filled) = match self.receiver.inflow(cx) {
+            Some(inflow) => {
+                let (got, room, direct) = read_direct(&self.socket, inflow, buffer)?;
+                (got, room, got.min(direct), got.saturating_sub(direct))
+            }
+            None => {
+                let (carried, rest) = buffer.split_at_mut(self.receiver.carried().len());
+                let got = self.socket.read(rest)?;
+                carried.copy_from_slice(self.receiver.carried());
+                (got, rest.len(), 0, carried.len() + got)
+            }
+        };
+        match self.receiver.consume(cx, &mut self.outbox, direct, &buffer[..filled]) {
+            Ok(()) => {}
+            Err(Ending::Terminate(fatal)) => {
+                self.lingering = true;
+                cx.disconnect_with_error(self.queue, &fatal);
+                return Err(ErrorKind::Interrupted.into());
+            }
+            Err(Ending::Terminated(fatal)) => {
+                return Err(io::Error::other(format!("the host ended it for: {fatal}")));
+            }
+        }
+        Ok((got, room))
+    }
+
+    pub fn fetch(&mut self, cx: &mut Cx<'_>, request: Request) {
+        self.receiver.ask(cx, &mut self.outbox, request);
+    }
+
+    #[inline]
+    pub fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: &Completion) {
+        let implied = self.options.success_flag && !cx.queue(self.queue).flow_control();
+        self.outbox.respond(cx, request, completion, implied);
+    }
+
+    /// Sends what is new, unless the socket is known to be full.
+    pub fn send(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) {
+        if !self.blocked {
+            self.send_all(cx, counters);
+        }
+        // A response that carries no data has left its queue, so the core cannot count it.
+        let limit = usize::from(self.options.queue_depth) * HEADER_BYTES_PER_COMMAND;
+        if self.outbox.header_bytes() > limit {
+            cx.disconnect_with_error(self.queue, &"it sends commands but reads no responses");
+        }
+    }
+
+    /// Sends until the outbox is empty or the socket is full.
+    pub fn send_all(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) {
+        if self.outbox.is_empty() && !self.blocked {
+            return;
+        }
+        while !self.outbox.is_empty() {
+            let mut gather = Gather::default();
+            self.outbox.gather(cx, &mut gather);
+            counters.sends += 1;
+            let (sent, offered) = match gather.send(&self.socket) {
+                Ok(sent) => (sent, gather.bytes()),
+                Err(error) if is_transient(&error) => break,
+                Err(error) => return self.lost(cx, Some(error)),
+            };
+            counters.sent_bytes += sent as u64;
+            self.outbox.advance(cx, sent);
+            if sent < offered {
+                break;
+            }
+        }
+        if self.blocked == self.outbox.is_empty() {
+            self.blocked = !self.blocked;
+            let interest = if self.blocked { Interest::BOTH } else { Interest::READ };
+            if let Err(error) = cx.modify(&self.socket, self.queue.index(), interest) {
+                self.lost(cx, Some(error));
+            }
+        }
+        if self.lingering && self.outbox.is_empty() {
+            // If this fails, the host has hung up, and the next read says so.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// The socket has ended or failed.
+    fn lost(&mut self, cx: &mut Cx<'_>, error: Option<io::Error>) {
+        self.lingering = false;
+        // Hosts that close a socket with data in flight reset it, as a matter of course.
+        let ordinary = [ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
+        match error.filter(|error| !ordinary.contains(&error.kind())) {
+            Some(error) => cx.disconnect_with_error(self.queue, &error),
+            None => cx.disconnect(self.queue),
+        }
+    }
+
+    /// The core is removing the queue. What the socket still takes is sent.
+    pub fn close(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) {
+        self.closed_at = Some(cx.clock());
+        self.receiver.abandon(cx);
+        self.send_all(cx, counters);
+    }
+
+    #[inline]
+    pub fn is_finished(&self, cx: &Cx<'_>) -> bool {
+        self.closed_at.is_some_and(|since| !self.lingering || cx.clock() >= since + LINGER)
+    }
+
+    pub fn release(mut self, cx: &mut Cx<'_>) {
+        self.outbox.abandon(cx);
+        // A child process may hold a copy of the descriptor, which would keep it watched.
+        let _ = cx.deregister(&self.socket);
+        cx.removed(self.queue);
+    }
+}
+
+/// Reads the rest of a PDU's data straight into its buffers, and what follows into `buffer`.
+/// Returns how many bytes came, how many there was room for, and how much of that was for data.
+fn read_direct(
+    mut socket: &TcpStream,
+    inflow: Inflow<'_>,
+    buffer: &mut [u8],
+) -> io::Result<(usize, usize, usize)> {
+    let mut pieces: [_; PIECES_PER_RECEIVE + 1] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+    let (mut count, mut direct) = (0, 0);
+    for piece in inflow.buffers.slices_mut(inflow.missing.clone()).take(PIECES_PER_RECEIVE) {
+        direct += piece.len();
+        pieces[count] = IoSliceMut::new(piece);
+        count += 1;
+    }
+    let after = match inflow.pdu_bytes {
+        _ if direct < inflow.missing.len() => 0,
+        // Another large PDU is likely to follow, and should not be copied twice either.
+        LARGE_PDU_BYTES.. => LOOKAHEAD_BYTES,
+        _ => buffer.len(),
+    };
+    pieces[count] = IoSliceMut::new(&mut buffer[..after]);
+    Ok((socket.read_vectored(&mut pieces[..=count])?, direct + after, direct))
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}

@@ -1,0 +1,127 @@
+//! The connections of one I/O thread.
+
+use std::io;
+use std::net::TcpStream;
+
+use longbus_memory::Buffer;
+use longbus_reactor::{Event, Interest};
+use longbus_target::transport::{self, Cx, QueueId, Request};
+use longbus_wire::Completion;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::connection::Connection;
+use crate::options::Options;
+
+/// Large enough for a batch, and small enough to stay in the CPU's second-level cache.
+const RECEIVE_BYTES: usize = 256 << 10;
+
+pub(crate) struct Group {
+    options: Options,
+    /// By queue index.
+    connections: Vec<Option<Connection>>,
+    /// Every connection receives into this, so an idle one has no buffer of its own.
+    receive_buffer: Buffer,
+    /// Connections that have something new to send.
+    unsent: Vec<u32>,
+    counters: Counters,
+}
+
+/// System calls and the bytes that they moved.
+#[derive(Default, Serialize)]
+pub(crate) struct Counters {
+    pub receives: u64,
+    pub received_bytes: u64,
+    pub sends: u64,
+    pub sent_bytes: u64,
+}
+
+impl Group {
+    pub fn new(options: Options) -> io::Result<Self> {
+        Ok(Self {
+            options,
+            connections: Vec::new(),
+            receive_buffer: Buffer::new(RECEIVE_BYTES)?,
+            unsent: Vec::new(),
+            counters: Counters::default(),
+        })
+    }
+
+    /// A connection that is about to have something to send.
+    #[inline]
+    fn sender(&mut self, queue: QueueId) -> &mut Connection {
+        if self.unsent.last() != Some(&queue.index()) {
+            self.unsent.push(queue.index());
+        }
+        let connection = self.connections[queue.index() as usize].as_mut();
+        connection.expect("the core calls only about queues that it has not removed")
+    }
+
+    fn drop_if_finished(&mut self, cx: &mut Cx<'_>, index: usize) {
+        if let Some(connection) = self.connections[index].take_if(|it| it.is_finished(cx)) {
+            connection.release(cx);
+        }
+    }
+}
+
+impl transport::Group for Group {
+    fn add(
+        &mut self,
+        cx: &mut Cx<'_>,
+        queue: QueueId,
+        new: transport::Connection,
+    ) -> io::Result<()> {
+        let socket = new.state.downcast::<TcpStream>().map_err(|_| io::ErrorKind::InvalidInput)?;
+        cx.register(&socket, queue.index(), Interest::READ)?;
+        let index = queue.index() as usize;
+        self.connections.resize_with(self.connections.len().max(index + 1), || None);
+        self.connections[index] = Some(Connection::new(*socket, queue, self.options));
+        Ok(())
+    }
+
+    fn remove(&mut self, cx: &mut Cx<'_>, queue: QueueId) {
+        let index = queue.index() as usize;
+        if let Some(connection) = &mut self.connections[index] {
+            connection.close(cx, &mut self.counters);
+        }
+        self.drop_if_finished(cx, index);
+    }
+
+    fn ready(&mut self, cx: &mut Cx<'_>, token: u32, event: Event) {
+        let Some(Some(connection)) = self.connections.get_mut(token as usize) else { return };
+        if event.writable {
+            connection.send_all(cx, &mut self.counters);
+        }
+        if event.readable {
+            connection.receive(cx, &mut self.receive_buffer, &mut self.counters);
+            self.unsent.push(token);
+        }
+        self.drop_if_finished(cx, token as usize);
+    }
+
+    fn fetch_data(&mut self, cx: &mut Cx<'_>, request: Request) {
+        self.sender(request.queue()).fetch(cx, request);
+    }
+
+    fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: Completion) {
+        self.sender(request.queue()).respond(cx, request, &completion);
+    }
+
+    fn flush(&mut self, cx: &mut Cx<'_>) {
+        for index in self.unsent.drain(..) {
+            if let Some(connection) = &mut self.connections[index as usize] {
+                connection.send(cx, &mut self.counters);
+            }
+        }
+    }
+
+    fn tick(&mut self, cx: &mut Cx<'_>) {
+        for index in 0..self.connections.len() {
+            self.drop_if_finished(cx, index);
+        }
+    }
+
+    fn statistics(&self) -> Value {
+        json!(self.counters)
+    }
+}

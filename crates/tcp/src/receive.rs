@@ -1,0 +1,304 @@
+//! From a stream of bytes to commands and their data. It makes no system call.
+
+use std::ops::Range;
+
+use longbus_memory::Buffers;
+use longbus_target::transport::{Cx, Data, DataMut, Leases, Payload, QueueId, Request};
+use longbus_wire::tcp::{self, CommonHeader, Fatal, Framing, Initialize, Shape, flag, kind};
+use longbus_wire::zerocopy::{FromBytes, Immutable, KnownLayout};
+use longbus_wire::{Command, Direction, Sgl, Status};
+use slab::Slab;
+
+use crate::send::Outbox;
+
+/// MAXH2CDATA: no less than any transfer, so a host can answer an R2T with one PDU.
+const MAX_DATA_BYTES: u32 = 2 << 20;
+
+/// Why nothing more is read.
+pub(crate) enum Ending {
+    /// The host broke the protocol. A termination request is in the outbox.
+    Terminate(Fatal),
+    /// The host sent a termination request.
+    Terminated(Fatal),
+}
+
+impl From<Fatal> for Ending {
+    fn from(fatal: Fatal) -> Self {
+        Self::Terminate(fatal)
+    }
+}
+
+pub(crate) struct Receiver {
+    queue: QueueId,
+    capsule_limit: u32,
+    /// Known once ICReq has come.
+    framing: Option<Framing>,
+    /// The start of a header, capsule or digest whose rest has not come.
+    carried: Vec<u8>,
+    /// Outstanding R2Ts, by transfer tag.
+    transfers: Slab<Transfer>,
+    /// The H2CData PDU whose header has come, but not yet its end.
+    current: Option<DataPdu>,
+}
+
+struct Transfer {
+    request: Request,
+    /// How much of the data has come.
+    received: usize,
+    /// A data digest was wrong. The rest must still be received before the command can fail.
+    damaged: bool,
+}
+
+struct DataPdu {
+    ttag: usize,
+    /// Its part of the command's data.
+    range: Range<usize>,
+}
+
+/// Where the next bytes of the stream belong.
+pub(crate) struct Inflow<'a> {
+    pub buffers: &'a mut Buffers,
+    pub missing: Range<usize>,
+    pub pdu_bytes: usize,
+}
+
+impl Receiver {
+    pub fn new(queue: QueueId, capsule_limit: u32) -> Self {
+        let (framing, carried, transfers, current) = Default::default();
+        Self { queue, capsule_limit, framing, carried, transfers, current }
+    }
+
+    /// What must stand before the next bytes that are [consumed](Self::consume).
+    #[inline]
+    pub fn carried(&self) -> &[u8] {
+        &self.carried
+    }
+
+    /// If the stream is in the middle of a PDU's data, where the rest can be put directly.
+    #[inline]
+    pub fn inflow<'a>(&self, cx: &'a mut Cx<'_>) -> Option<Inflow<'a>> {
+        let pdu = self.current.as_ref()?;
+        let transfer = &self.transfers[pdu.ttag];
+        let DataMut::Buffers(buffers) = cx.data_mut(&transfer.request) else { return None };
+        let missing = transfer.received..pdu.range.end;
+        (!missing.is_empty()).then_some(Inflow { buffers, missing, pdu_bytes: pdu.range.len() })
+    }
+
+    /// Asks the host for all of a request's data.
+    pub fn ask(&mut self, cx: &Cx<'_>, outbox: &mut Outbox, request: Request) {
+        let ttag = u16::try_from(self.transfers.vacant_key()).expect("a queue is not that deep");
+        outbox.ready_to_transfer(cx.command(&request).cid.get(), ttag, cx.data(&request).len());
+        self.transfers.insert(Transfer { request, received: 0, damaged: false });
+    }
+
+    /// Frees the requests whose data will not come now.
+    pub fn abandon(&mut self, cx: &mut Cx<'_>) {
+        self.current = None;
+        self.transfers.drain().for_each(|transfer| cx.free(transfer.request));
+    }
+
+    /// Takes `direct` bytes that were put in the [`inflow`](Self::inflow), then `bytes`.
+    pub fn consume(
+        &mut self,
+        cx: &mut Cx<'_>,
+        outbox: &mut Outbox,
+        direct: usize,
+        mut bytes: &[u8],
+    ) -> Result<(), Ending> {
+        if let Some(pdu) = &self.current {
+            self.transfers[pdu.ttag].received += direct;
+        }
+        while self.continue_data(cx, &mut bytes) {
+            match self.take_pdu(cx, outbox, bytes) {
+                Ok(0) => break,
+                Ok(taken) => bytes = &bytes[taken..],
+                Err(Ending::Terminate(fatal)) => {
+                    let hlen = bytes.get(2).map_or(0, |&hlen| usize::from(hlen).max(8));
+                    outbox.terminate(fatal, &bytes[..hlen.min(bytes.len())]);
+                    return Err(Ending::Terminate(fatal));
+                }
+                Err(ending) => return Err(ending),
+            }
+        }
+        self.carried.clear();
+        self.carried.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Handles the PDU at the start of `bytes`. Returns how much of them it took: nothing, until
+    /// there is enough to act on.
+    #[inline]
+    fn take_pdu(
+        &mut self,
+        cx: &mut Cx<'_>,
+        outbox: &mut Outbox,
+        bytes: &[u8],
+    ) -> Result<usize, Ending> {
+        let Ok((common, _)) = CommonHeader::ref_from_prefix(bytes) else { return Ok(0) };
+        let framing = match (common.pdu_type, self.framing) {
+            (kind::CAPSULE_CMD | kind::H2C_DATA, Some(framing)) => framing,
+            (kind::IC_REQ, None) | (kind::H2C_TERM_REQ, _) => Framing::default(),
+            (kind::IC_REQ | kind::CAPSULE_CMD | kind::H2C_DATA, _) => {
+                return Err(Fatal::Sequence.into());
+            }
+            _ => return Err(Fatal::InvalidField(0).into()),
+        };
+        let Some(header) = bytes.get(..framing.header_bytes(common)?) else { return Ok(0) };
+        let shape = framing.shape(common, header)?;
+        match common.pdu_type {
+            kind::CAPSULE_CMD => {
+                if shape.data_bytes > self.capsule_limit {
+                    return Err(Fatal::LimitExceeded.into());
+                }
+                let Some(body) = Body::split(bytes, shape) else { return Ok(0) };
+                let command = specific(header)?;
+                cx.submit(self.queue, command, payload(command, &body, framing));
+                Ok(common.plen.get() as usize)
+            }
+            kind::H2C_DATA => Ok(self.start_data(cx, common, shape, bytes)?),
+            kind::IC_REQ => {
+                let framing = Framing::negotiate(specific(header)?)?;
+                let mut response = Initialize::default();
+                (response.dgst, response.limit) = (framing.digests(), MAX_DATA_BYTES.into());
+                outbox.initialize(framing, &response);
+                self.framing = Some(framing);
+                Ok(header.len())
+            }
+            _ => Err(Ending::Terminated((*specific::<tcp::Terminate>(header)?).into())),
+        }
+    }
+
+    /// Checks the header of an H2CData PDU. Returns how much of `bytes` it took.
+    fn start_data(
+        &mut self,
+        cx: &mut Cx<'_>,
+        common: &CommonHeader,
+        shape: Shape,
+        bytes: &[u8],
+    ) -> Result<usize, Fatal> {
+        let header: &tcp::Transfer = specific(bytes)?;
+        let ttag = usize::from(header.ttag.get());
+        if self.transfers.is_empty() {
+            return Err(Fatal::Sequence);
+        }
+        let transfer = self.transfers.get(ttag).ok_or(Fatal::InvalidField(10))?;
+        if cx.command(&transfer.request).cid != header.cccid {
+            return Err(Fatal::InvalidField(8));
+        }
+        if header.length != shape.data_bytes || shape.data_bytes == 0 {
+            return Err(Fatal::InvalidField(16));
+        }
+        if shape.data_bytes > MAX_DATA_BYTES {
+            return Err(Fatal::LimitExceeded);
+        }
+        let (start, total) = (header.offset.get() as usize, cx.data(&transfer.request).len());
+        let range = start..start.saturating_add(shape.data_bytes as usize);
+        if range.end > total {
+            return Err(Fatal::OutOfRange);
+        }
+        // A gap would send an earlier request's bytes to the disk.
+        if start != transfer.received {
+            return Err(Fatal::Sequence);
+        }
+        if common.flags & flag::LAST != 0 && range.end < total {
+            return Err(Fatal::InvalidField(1));
+        }
+        match Body::split(bytes, shape) {
+            Some(body) if range.len() == total && body.is_intact() => {
+                cx.fetched_from(self.transfers.remove(ttag).request, body.data);
+                Ok(common.plen.get() as usize)
+            }
+            _ if bytes.len() < shape.data_offset => Ok(0),
+            _ => {
+                self.current = Some(DataPdu { ttag, range });
+                Ok(shape.data_offset)
+            }
+        }
+    }
+
+    /// Takes what `bytes` have of the current H2CData PDU. Returns whether a header is next.
+    #[inline]
+    fn continue_data(&mut self, cx: &mut Cx<'_>, bytes: &mut &[u8]) -> bool {
+        let Some(DataPdu { ttag, range }) = &self.current else { return true };
+        let transfer = &mut self.transfers[*ttag];
+        let (data, rest) = bytes.split_at(bytes.len().min(range.end - transfer.received));
+        cx.data_mut(&transfer.request).write_at(transfer.received, data);
+        transfer.received += data.len();
+        *bytes = rest;
+        if transfer.received < range.end {
+            return false;
+        }
+        let filled = cx.data(&transfer.request);
+        if self.framing.is_some_and(Framing::data_digest) {
+            let Some((received, rest)) = bytes.split_first_chunk() else { return false };
+            transfer.damaged |= !matches!(filled, Data::Buffers(buffers)
+                if tcp::digest_pieces(buffers.slices(range.clone())) == *received);
+            *bytes = rest;
+        }
+        if transfer.received == filled.len() {
+            match self.transfers.remove(*ttag) {
+                Transfer { request, damaged: false, .. } => cx.fetched(request),
+                Transfer { request, .. } => cx.fail(request, Status::TRANSIENT_TRANSPORT_ERROR),
+            }
+        }
+        self.current = None;
+        true
+    }
+}
+
+/// What follows a PDU's header and padding.
+struct Body<'a> {
+    data: &'a [u8],
+    /// Empty if there is none.
+    digest: &'a [u8],
+}
+
+impl<'a> Body<'a> {
+    /// `None` until all of the PDU at the start of `bytes` has come.
+    #[inline]
+    fn split(bytes: &'a [u8], shape: Shape) -> Option<Self> {
+        let after_header = bytes.get(shape.data_offset..)?;
+        let (data, rest) = after_header.split_at_checked(shape.data_bytes as usize)?;
+        Some(Self { data, digest: rest.get(..shape.trailer_bytes)? })
+    }
+
+    #[inline]
+    fn is_intact(&self) -> bool {
+        self.digest.is_empty() || self.digest == tcp::digest(self.data)
+    }
+}
+
+/// The part of a header that follows the common one.
+#[inline]
+fn specific<T: FromBytes + KnownLayout + Immutable>(header: &[u8]) -> Result<&T, Fatal> {
+    let rest = header.get(size_of::<CommonHeader>()..).unwrap_or_default();
+    T::ref_from_prefix(rest).map(|(specific, _)| specific).map_err(|_| Fatal::InvalidField(2))
+}
+
+/// Where a command's SGL says that its data is.
+#[inline]
+fn payload<'a>(command: &Command, body: &Body<'a>, framing: Framing) -> Payload<'a> {
+    let len = command.sgl.length.get();
+    if !body.is_intact() {
+        return Payload::Refused(Status::TRANSIENT_TRANSPORT_ERROR);
+    }
+    match command.sgl.identifier {
+        Sgl::TRANSPORT if !body.data.is_empty() => {
+            Payload::Refused(Status::DATA_SGL_LENGTH_INVALID)
+        }
+        // A digest must be of the very bytes that are sent, and a lease may change meanwhile.
+        Sgl::TRANSPORT if framing.data_digest() => Payload::Transferred(len, Leases::Never),
+        // A write is stored only when all of it has come, so a lost connection tears no block.
+        Sgl::TRANSPORT => Payload::Transferred(len, Leases::Reads),
+        _ if command.direction(len) == Direction::None => Payload::Transferred(0, Leases::Never),
+        Sgl::IN_CAPSULE if command.direction(len) != Direction::ControllerToHost => {
+            let offset = usize::try_from(command.sgl.address.get()).unwrap_or(usize::MAX);
+            match body.data.get(offset..).map(|rest| rest.get(..len as usize)) {
+                Some(Some(data)) => Payload::InCapsule(data),
+                Some(None) => Payload::Refused(Status::DATA_SGL_LENGTH_INVALID),
+                None => Payload::Refused(Status::SGL_OFFSET_INVALID),
+            }
+        }
+        _ => Payload::Refused(Status::SGL_DESCRIPTOR_TYPE_INVALID),
+    }
+}

@@ -1,0 +1,141 @@
+//! What waits to be sent. It makes no system call.
+
+use std::collections::VecDeque;
+
+use longbus_memory::Gather;
+use longbus_target::transport::{Cx, Data, Request};
+use longbus_wire::Completion;
+use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
+
+/// Sent headers are dropped from the front of a backlog once there are this many bytes of them.
+const COMPACT_BYTES: usize = 8 << 10;
+
+/// A stream of headers and digests, with the data of reads to be spliced in.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    framing: Framing,
+    headers: Vec<u8>,
+    headers_sent: usize,
+    splices: VecDeque<Splice>,
+    /// How much of the first splice has been sent.
+    data_sent: usize,
+}
+
+/// A request's data, which stays where it is until it has been sent.
+struct Splice {
+    /// Where in `headers` it goes.
+    at: usize,
+    len: usize,
+    request: Request,
+}
+
+impl Outbox {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.header_bytes() == 0 && self.splices.is_empty()
+    }
+
+    /// How much is unsent, besides data.
+    #[inline]
+    pub fn header_bytes(&self) -> usize {
+        self.headers.len() - self.headers_sent
+    }
+
+    /// Adds ICResp. All that follows has this `framing`.
+    pub fn initialize(&mut self, framing: Framing, response: &Initialize) {
+        self.framing = framing;
+        framing.put(&mut self.headers, kind::IC_RESP, 0, response, 0);
+    }
+
+    pub fn terminate(&mut self, fatal: Fatal, offending: &[u8]) {
+        Framing::put_termination(&mut self.headers, kind::C2H_TERM_REQ, fatal, offending);
+    }
+
+    pub fn ready_to_transfer(&mut self, cid: u16, ttag: u16, len: usize) {
+        let header = Transfer::new(cid, ttag, 0, wire_len(len));
+        self.framing.put(&mut self.headers, kind::R2T, 0, &header, 0);
+    }
+
+    /// Adds a request's data and completion. If success may be `implied`, the data says it.
+    #[inline]
+    pub fn respond(
+        &mut self,
+        cx: &mut Cx<'_>,
+        request: Request,
+        completion: &Completion,
+        implied: bool,
+    ) {
+        let data = cx.data(&request);
+        if data.is_empty() {
+            cx.free(request);
+        } else {
+            let implied = implied && completion.result == 0;
+            let flags = if implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
+            let len = data.len();
+            let header = Transfer::new(completion.cid.get(), 0, 0, wire_len(len));
+            self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, wire_len(len));
+            let at = self.headers.len();
+            // With data digests no request is lent anything.
+            if let (true, Data::Buffers(buffers)) = (self.framing.data_digest(), data) {
+                self.headers.extend(match buffers.buffers() {
+                    [only] => tcp::digest(&only[..len]),
+                    _ => tcp::digest_pieces(buffers.slices(0..len)),
+                });
+            }
+            self.splices.push_back(Splice { at, len, request });
+            if implied {
+                return;
+            }
+        }
+        self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
+    }
+
+    /// Lists what is unsent, as far as `gather` has room.
+    pub fn gather<'a>(&'a self, cx: &'a Cx<'_>, gather: &mut Gather<'a>) {
+        let (mut from, mut skip) = (self.headers_sent, self.data_sent);
+        for splice in &self.splices {
+            let fits = gather.push(&self.headers[from..splice.at])
+                && match cx.data(&splice.request) {
+                    Data::Lease(lease) => gather.push_lease(lease, skip..splice.len),
+                    Data::Buffers(all) => all.slices(skip..splice.len).all(|one| gather.push(one)),
+                };
+            if !fits {
+                return;
+            }
+            (from, skip) = (splice.at, 0);
+        }
+        gather.push(&self.headers[from..]);
+    }
+
+    /// Moves past `sent` bytes, freeing the requests whose data is out.
+    pub fn advance(&mut self, cx: &mut Cx<'_>, mut sent: usize) {
+        while let Some(splice) = self.splices.front() {
+            let headers = sent.min(splice.at - self.headers_sent);
+            let data = (sent - headers).min(splice.len - self.data_sent);
+            self.headers_sent += headers;
+            self.data_sent += data;
+            sent -= headers + data;
+            let Some(done) = self.splices.pop_front_if(|first| first.len == self.data_sent) else {
+                break;
+            };
+            self.data_sent = 0;
+            cx.free(done.request);
+        }
+        self.headers_sent += sent;
+        if self.is_empty() || self.headers_sent >= COMPACT_BYTES {
+            let dropped = std::mem::take(&mut self.headers_sent);
+            self.headers.drain(..dropped);
+            self.splices.iter_mut().for_each(|splice| splice.at -= dropped);
+        }
+    }
+
+    /// Frees the requests whose data will not be sent now.
+    pub fn abandon(&mut self, cx: &mut Cx<'_>) {
+        self.splices.drain(..).for_each(|splice| cx.free(splice.request));
+    }
+}
+
+#[inline]
+fn wire_len(len: usize) -> u32 {
+    u32::try_from(len).expect("the core limits transfers to far less than 4 GiB")
+}
