@@ -65,6 +65,11 @@ impl Batch {
         }
     }
 
+    /// Makes each burst one packet from now on.
+    pub fn stop_segmenting(&mut self) {
+        self.burst_packets = 1;
+    }
+
     /// Whether there is nothing to send.
     #[inline]
     pub fn is_empty(&self) -> bool {

@@ -154,7 +154,6 @@ pub enum Data<'a> {
 
 /// What a completed request did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Opcode {
     /// A Send or a datagram.
     Send,

@@ -195,7 +195,8 @@ impl Manager {
         let transaction = self.guid ^ u64::from(self.next_id);
         let id = self.add(Exchange::new(state, route, transaction));
         let said = self.say(id, state, Some(now), kind, private);
-        said.map(|()| id).inspect_err(|_| drop(self.exchanges.remove(&id)))
+        if said.is_err() { self.exchanges.remove(&id); }
+ said.map(|()| id)
     }
 
     /// Asks for a connection, with up to 56 bytes of private data.
@@ -224,7 +225,8 @@ impl Manager {
         self.begin(now, State::Looking, route, Kind::Lookup { ends: Some(ends) }, private)
     }
 
-    /// Accepts a request, with up to 196 bytes of private data.
+    /// Accepts a request, with up to 196 bytes of private data. If the peer has given up
+    /// meanwhile, its [`Event::Rejected`] is the answer.
     pub fn accept(
         &mut self,
         now: Instant,
@@ -232,8 +234,13 @@ impl Manager {
         terms: Terms,
         private: &[u8],
     ) -> Result<(), Refusal> {
-        let State::Requested = self.state(id)? else { return Err(Refusal::State) };
-        self.say(id, State::Accepting, Some(now), Kind::Reply(terms), private)
+        match self.state(id)? {
+            State::Requested => {
+                self.say(id, State::Accepting, Some(now), Kind::Reply(terms), private)
+            }
+            State::Ended => Ok(()),
+            _ => Err(Refusal::State),
+        }
     }
 
     /// Answers a lookup, with up to 136 bytes of private data.

@@ -377,11 +377,10 @@ impl Responder {
         let place = self.responses.partition_point(|queued| distance(queued.end, response.end) < 0);
         let repeats = self.responses.iter().filter(|queued| queued.repeated).count();
         match self.responses.get_mut(place) {
-            Some(queued) if queued.end == response.end => {
-                if distance(psn, queued.psn) < 0 {
-                    *queued = Response { repeated: queued.repeated, ..response };
-                }
+            Some(queued) if queued.end == response.end && distance(psn, queued.psn) < 0 => {
+                *queued = Response { repeated: queued.repeated, ..response };
             }
+            Some(queued) if queued.end == response.end => {}
             _ if repeats < attributes.responder_resources.into() => {
                 self.responses.insert(place, response);
             }

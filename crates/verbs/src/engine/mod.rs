@@ -1,19 +1,39 @@
 //! The provider that speaks RoCEv2 over UDP sockets.
+//!
+//! The protocol is `longbus-roce`. A [lane](lane) runs it for some of the queue pairs, with a
+//! [link](link) and a lock of its own. The [control](control) thread stands where the kernel does
+//! for an adapter: it runs the connection manager, and watches the interface and multicast groups.
 
-use std::net::IpAddr;
-use std::sync::Arc;
+mod control;
+mod device;
+mod domain;
+mod id;
+mod interface;
+mod lane;
+mod link;
+mod queue_pair;
+mod queues;
+mod signal;
+mod sink;
+mod socket;
+mod udp;
 
-use crate::{Error, Result, provider};
+use longbus_roce::Refusal;
 
-/// Who runs the engine.
+pub use self::device::open;
+use crate::Error;
+
+/// Who moves the engine's data. Connections are made by a thread of the engine's either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Progress {
-    /// A thread of its own answers peers while the application is busy elsewhere.
+    /// A thread of its own answers peers while the application is busy elsewhere. It stands back
+    /// while the application polls without pause. Each post is sent at once.
     #[default]
     Background,
-    /// It runs only inside calls that post, poll or wait. The caller must poll when a descriptor
-    /// is readable or a deadline has passed.
+    /// Packets move only inside calls that poll, arm or wait, so all that was posted since the last
+    /// such call shares a few system calls. The caller must poll when a completion queue's
+    /// descriptor is readable or its deadline has passed.
     Caller,
 }
 
@@ -25,16 +45,40 @@ pub struct EngineOptions {
     pub progress: Progress,
     /// Whether to use UDP segmentation and receive offload (GSO and GRO).
     pub offload: bool,
+    /// How many threads can move data without sharing a socket or a lock: 1 to 256.
+    ///
+    /// Threads are given lanes in turn. A completion queue or shared receive queue is on the lane
+    /// of the thread that made it, and the queues of one queue pair must be on one lane.
+    pub lanes: usize,
+    /// The socket buffers to ask for. The kernel caps them at `net.core.rmem_max` and `wmem_max`,
+    /// and a queue pair keeps no more in flight than they hold.
+    pub socket_buffer_bytes: usize,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { progress: Progress::default(), offload: true }
+        Self {
+            progress: Progress::default(),
+            offload: true,
+            lanes: 1,
+            socket_buffer_bytes: 8 << 20,
+        }
     }
 }
 
-/// Opens the engine on a local address, which may be a wildcard. An address that this process has
-/// open already gives the same device; one whose port 4791 is taken gives [`Error::PortTaken`].
-pub fn open(_address: IpAddr, _options: &EngineOptions) -> Result<Arc<dyn provider::Device>> {
-    Err(Error::Unsupported("the engine"))
+fn refused(refusal: Refusal) -> Error {
+    match refusal {
+        Refusal::Full => Error::QueueFull,
+        Refusal::State => Error::Invalid("not allowed in this state"),
+        Refusal::TooLarge => Error::Invalid("too many pieces, inline bytes or private data"),
+        _ => Error::Invalid("the queue pair does not support this request or setting"),
+    }
+}
+
+/// Bits that no peer can guess.
+fn random() -> crate::Result<u32> {
+    let mut bytes = [0; 4];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .map_err(Error::system("getrandom"))?;
+    Ok(u32::from_ne_bytes(bytes))
 }
