@@ -195,8 +195,10 @@ impl Manager {
         let transaction = self.guid ^ u64::from(self.next_id);
         let id = self.add(Exchange::new(state, route, transaction));
         let said = self.say(id, state, Some(now), kind, private);
-        if said.is_err() { self.exchanges.remove(&id); }
- said.map(|()| id)
+        if said.is_err() {
+            self.exchanges.remove(&id);
+        }
+        said.map(|()| id)
     }
 
     /// Asks for a connection, with up to 56 bytes of private data.
