@@ -3,6 +3,7 @@
 mod discover;
 mod identify;
 mod perf;
+mod rdma;
 mod remote;
 mod serve;
 mod size;
@@ -25,6 +26,7 @@ enum Command {
     Discover(discover::Args),
     Identify(identify::Args),
     Perf(perf::Args),
+    Rdma(rdma::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +35,7 @@ fn main() -> ExitCode {
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
         Command::Perf(args) => perf::run(&args),
+        Command::Rdma(args) => rdma::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
