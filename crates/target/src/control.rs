@@ -1,5 +1,6 @@
 //! The control side: starting, stopping and changing a target.
 
+mod namespaces;
 mod ports;
 mod subsystems;
 
@@ -25,7 +26,7 @@ const MOST_DEFAULT_THREADS: usize = 8;
 
 /// An NVMe over Fabrics target. Dropping it is a [`shutdown`](Self::shutdown) whose result is lost.
 pub struct Target {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 

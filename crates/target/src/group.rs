@@ -10,6 +10,7 @@ mod nvm;
 mod queue;
 mod request;
 mod slots;
+mod throttle;
 mod view;
 
 use std::sync::{Arc, mpsc};
@@ -54,6 +55,8 @@ pub struct PollGroup {
     events: Option<Events>,
     /// When the stop began, and who waits for it.
     stopping: Option<(Duration, Vec<Barrier>)>,
+    /// It reads the time itself, and can do so again within a turn.
+    real_time: bool,
 }
 
 /// One transport's part of the group.
@@ -124,6 +127,7 @@ impl PollGroup {
             inbox: Some(inbox),
             events: Some(Events::new()),
             stopping: None,
+            real_time: false,
         }
     }
 
@@ -146,6 +150,7 @@ impl PollGroup {
     pub(crate) fn run(mut self) {
         let mut spin = Spin::new(self.core.shared.options.spin);
         let mut now = Instant::now();
+        self.real_time = true;
         while self.inbox.is_some() {
             let patience =
                 if spin.should_poll(now) { Some(Duration::ZERO) } else { self.patience(now) };
@@ -180,6 +185,7 @@ impl PollGroup {
     fn turn(&mut self, now: Instant) -> bool {
         let events = self.events.take().unwrap_or_default();
         let mut worked = false;
+        self.core.clock.set_instant(now);
         for event in events.iter() {
             worked = true;
             self.handle(event);
@@ -223,6 +229,9 @@ impl PollGroup {
     /// Makes the calls that the core has queued for transports. Returns whether there were any.
     fn deliver(&mut self) -> bool {
         let any = !self.core.actions.is_empty();
+        if any && self.real_time {
+            self.core.clock.set_instant(Instant::now());
+        }
         loop {
             while let Some((queue, action)) = self.core.actions.pop_front() {
                 let Some(found) = self.core.find_queue(queue) else { continue };

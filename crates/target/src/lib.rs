@@ -28,9 +28,12 @@ mod error;
 mod group;
 mod model;
 mod options;
+mod status;
 pub mod transport;
 
 pub use control::Target;
 pub use error::Error;
 pub use group::{PollGroup, Statistics};
+pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits};
 pub use options::{MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
+pub use status::{ControllerStatus, NamespaceStatus, QueueStatus, SubsystemStatus};

@@ -1,13 +1,17 @@
 //! What the control side and the I/O threads share.
 //!
-//! Locks are taken in this order: configuration, subsystem, controller. None is held while waiting
+//! Locks are taken in this order: configuration, subsystem, then a controller or a namespace. None is held while waiting
 //! for anything, and none is taken for an I/O command that succeeds, past the first on a thread.
 
+mod ana;
 mod controller;
+mod counters;
 mod namespace;
+mod rights;
 mod subsystem;
+mod throttle;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Instant;
@@ -17,10 +21,16 @@ use longbus_reactor::Mailbox;
 use longbus_wire::Address;
 use serde_json::Value;
 
+pub use self::ana::{AnaState, AnaStates};
 pub use self::controller::{Controller, Registers};
-pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Notice, QueueRef, Shutdown};
-pub(crate) use self::namespace::{Counter, Counters, Namespace};
-pub(crate) use self::subsystem::Subsystem;
+pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, Shutdown};
+pub(crate) use self::counters::{Class, Counters};
+pub use self::counters::{CommandTotals, IoTotals};
+pub(crate) use self::namespace::{Namespace, Policy};
+pub(crate) use self::rights::{Need, Rights};
+pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};
+pub use self::throttle::RateLimits;
+pub(crate) use self::throttle::Throttle;
 use crate::Options;
 use crate::group::Message;
 use crate::transport::{Factory, Limits, Transport};
@@ -47,6 +57,8 @@ pub(crate) struct Config {
     pub transports: BTreeMap<String, Arc<Driver>>,
     pub ports: BTreeMap<Address, Arc<Port>>,
     pub subsystems: BTreeMap<String, Arc<Subsystem>>,
+    /// Other discovery or NVM subsystems that the discovery log points to.
+    pub referrals: BTreeSet<(Address, String)>,
     /// The discovery log's generation counter.
     pub generation: u64,
 }
@@ -66,17 +78,30 @@ pub(crate) struct Port {
     pub options: Value,
 }
 
-/// Holds up a control call for as long as any clone of it exists.
+/// Holds something up for as long as any clone of it exists.
 #[derive(Clone)]
 pub(crate) struct Barrier {
-    _open: mpsc::Sender<()>,
+    _shared: Arc<Release>,
+}
+
+struct Release(Option<Box<dyn FnOnce() + Send + Sync>>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|release| release());
+    }
 }
 
 impl Barrier {
+    /// `release` runs on whichever thread drops the last clone.
+    pub fn new(release: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self { _shared: Arc::new(Release(Some(Box::new(release)))) }
+    }
+
     /// Runs `start`, then waits until every clone of its barrier has been dropped.
     pub fn wait(start: impl FnOnce(&Self)) {
-        let (open, closed) = mpsc::channel();
-        start(&Self { _open: open });
+        let (open, closed) = mpsc::channel::<()>();
+        start(&Self::new(move || drop(open)));
         let _ = closed.recv();
     }
 }
@@ -90,9 +115,24 @@ impl Shared {
         (0..self.groups.len()).for_each(|group| self.send(group, message()));
     }
 
-    /// Tells the hosts of `subsystem` of a change.
-    pub fn announce(&self, subsystem: &Subsystem, notice: Notice) {
-        for controller in subsystem.controllers() {
+    /// Has every group act on a change to `namespaces`, and waits until nothing that is no longer
+    /// allowed is left in their backends.
+    pub fn refresh(&self, namespaces: &[Arc<Namespace>]) {
+        Barrier::wait(|barrier| self.start_refresh(namespaces, barrier));
+    }
+
+    pub fn start_refresh(&self, namespaces: &[Arc<Namespace>], barrier: &Barrier) {
+        self.broadcast(|| Message::Refresh(namespaces.to_vec(), barrier.clone()));
+    }
+
+    /// Tells the `chosen` controllers of `subsystem` of a change.
+    pub fn announce(
+        &self,
+        subsystem: &Subsystem,
+        notice: Notice,
+        chosen: impl Fn(&Controller) -> bool,
+    ) {
+        for controller in subsystem.controllers().iter().filter(|one| chosen(one)) {
             if let Some(admin) = controller.note(notice) {
                 self.send(admin.group, Message::Notify(admin.queue));
             }
@@ -101,7 +141,7 @@ impl Shared {
 
     pub fn discovery_changed(&self) {
         lock(&self.config).generation += 1;
-        self.announce(&self.discovery, Notice::Discovery);
+        self.announce(&self.discovery, Notice::Discovery, |_| true);
     }
 }
 

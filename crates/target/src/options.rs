@@ -1,5 +1,7 @@
 //! What can be chosen when a target, subsystem or namespace is made.
 
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -72,16 +74,29 @@ pub struct SubsystemOptions {
     pub model: Option<String>,
     /// Admit every host, not only those that were added.
     pub allow_any_host: bool,
+    /// The highest namespace identifier and ANA group, up to the default of [`MAX_NAMESPACES`].
+    pub max_namespaces: Option<u32>,
+    /// Tell hosts the [`AnaState`](crate::AnaState) of each path.
+    pub ana_reporting: bool,
+    /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
+    /// one subsystem together need ranges that do not overlap.
+    pub controller_ids: Option<RangeInclusive<u16>>,
 }
 
 /// Settings of a namespace.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct NamespaceOptions {
-    /// From 1 to [`MAX_NAMESPACES`]. By default, the lowest that is free.
+    /// From 1 to the subsystem's `max_namespaces`. By default, the lowest that is free.
     pub nsid: Option<u32>,
     /// By default, the backend's own.
     pub uuid: Option<Uuid>,
     /// By default, the bytes of the UUID.
     pub nguid: Option<[u8; 16]>,
+    /// By default it has none.
+    pub eui64: Option<[u8; 8]>,
+    /// By default, its namespace identifier.
+    pub ana_group: Option<u32>,
+    /// The only hosts that see it. By default, all that the subsystem admits do.
+    pub hosts: Option<BTreeSet<String>>,
 }

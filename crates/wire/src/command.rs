@@ -56,6 +56,10 @@ impl Command {
     pub const FLAG_SGL: u8 = 0x40;
     /// In `flags`: the bits that mark either half of a fused pair.
     pub const FLAG_FUSED: u8 = 0x03;
+    /// In `flags`: the first of a fused pair.
+    pub const FLAG_FUSED_FIRST: u8 = 0x01;
+    /// In `flags`: the second of a fused pair.
+    pub const FLAG_FUSED_SECOND: u8 = 0x02;
     /// In `nsid`: every namespace.
     pub const ALL_NAMESPACES: u32 = u32::MAX;
     /// In `cdw12` of a block command: force unit access.

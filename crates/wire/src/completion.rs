@@ -76,10 +76,13 @@ statuses! {
     INTERNAL_ERROR = 0x006, "internal error";
     ABORT_REQUESTED = 0x007, "command abort requested";
     ABORTED_SQ_DELETION = 0x008, "command aborted because its queue was deleted";
+    FUSED_PARTNER_FAILED = 0x009, "command aborted because the other of its fused pair failed";
+    FUSED_PARTNER_MISSING = 0x00a, "command aborted because the other of its fused pair is missing";
     INVALID_NAMESPACE = 0x00b, "invalid namespace or format";
     COMMAND_SEQUENCE_ERROR = 0x00c, "command sequence error";
     DATA_SGL_LENGTH_INVALID = 0x00f, "data SGL length invalid";
     SGL_DESCRIPTOR_TYPE_INVALID = 0x011, "SGL descriptor type invalid";
+    ATOMIC_WRITE_UNIT_EXCEEDED = 0x014, "atomic write unit exceeded";
     SGL_OFFSET_INVALID = 0x016, "SGL offset invalid";
     HOST_ID_INCONSISTENT_FORMAT = 0x018, "host identifier has an inconsistent format";
     NAMESPACE_WRITE_PROTECTED = 0x020, "namespace is write protected";
@@ -87,6 +90,7 @@ statuses! {
     LBA_OUT_OF_RANGE = 0x080, "LBA out of range";
     CAPACITY_EXCEEDED = 0x081, "capacity exceeded";
     NAMESPACE_NOT_READY = 0x082, "namespace not ready";
+    RESERVATION_CONFLICT = 0x083, "reservation conflict";
     ASYNC_EVENT_LIMIT_EXCEEDED = 0x105, "asynchronous event request limit exceeded";
     INVALID_LOG_PAGE = 0x109, "invalid log page";
     FEATURE_NOT_SAVEABLE = 0x10d, "feature not saveable";
@@ -98,6 +102,7 @@ statuses! {
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
     COMPARE_FAILURE = 0x285, "compare failure";
+    PATH_INACCESSIBLE = 0x302, "the namespace is inaccessible on this path";
 }
 
 impl Status {
@@ -128,6 +133,7 @@ impl Status {
                 | Self::TRANSIENT_TRANSPORT_ERROR
                 | Self::NAMESPACE_NOT_READY
                 | Self::CONNECT_CONTROLLER_BUSY
+                | Self::PATH_INACCESSIBLE
         )
     }
 }

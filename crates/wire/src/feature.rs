@@ -19,12 +19,16 @@ pub mod fid {
     pub const KEEP_ALIVE_TIMER: u8 = 0x0f;
     pub const HOST_BEHAVIOR: u8 = 0x16;
     pub const HOST_IDENTIFIER: u8 = 0x81;
+    pub const RESERVATION_NOTIFICATION_MASK: u8 = 0x82;
+    pub const RESERVATION_PERSISTENCE: u8 = 0x83;
 }
 
 /// Bits of [`fid::ASYNC_EVENTS`], and of `oaes` in Identify Controller.
 pub mod notice {
     /// A namespace came, went or changed.
     pub const NAMESPACES_CHANGED: u32 = 1 << 8;
+    /// The state of a path changed.
+    pub const ANA_CHANGED: u32 = 1 << 11;
     /// The discovery log changed.
     pub const DISCOVERY_CHANGED: u32 = 1 << 31;
 }

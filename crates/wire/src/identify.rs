@@ -100,7 +100,16 @@ layout! {
         reserved270: [u8; 50],
         /// Granularity of the keep-alive timer, in 100 ms.
         pub kas: U16,
-        reserved322: [u8; 190],
+        reserved322: [u8; 20],
+        /// The longest that a change of ANA state takes, in seconds.
+        pub anatt: u8,
+        /// The ANA states that it reports.
+        pub anacap: u8,
+        /// The highest ANA group identifier.
+        pub anagrpmax: U32,
+        /// How many ANA groups there can be.
+        pub nanagrpid: U32,
+        reserved352: [u8; 160],
         /// Submission entry sizes, as powers of two.
         pub sqes: u8,
         /// Completion entry sizes, as powers of two.
@@ -120,7 +129,10 @@ layout! {
         pub awun: U16,
         /// The same across a power failure.
         pub awupf: U16,
-        reserved530: [u8; 6],
+        reserved530: [u8; 2],
+        /// The most blocks of a fused Compare and Write, counted from zero.
+        pub acwu: U16,
+        reserved534: [u8; 2],
         /// Kinds of SGL supported.
         pub sgls: U32,
         /// Most namespaces allowed.
@@ -176,7 +188,9 @@ layout! {
         reserved27: [u8; 3],
         /// Bit 0: several controllers may share it.
         pub nmic: u8,
-        reserved31: [u8; 2],
+        /// Bit 0: reservations can persist. Bits 6:1: their types. Bit 7: Ignore Existing Key as of NVMe 1.3.
+        pub rescap: u8,
+        reserved32: [u8; 1],
         /// Bits 2:0: 1 if deallocated blocks read as zeros. Bit 3: Write Zeroes can deallocate.
         pub dlfeat: u8,
         reserved34: [u8; 30],
@@ -190,7 +204,10 @@ layout! {
         pub npda: U16,
         /// Optimal write size.
         pub nows: U16,
-        reserved74: [u8; 25],
+        reserved74: [u8; 18],
+        /// Its ANA group, or zero.
+        pub anagrpid: U32,
+        reserved96: [u8; 3],
         /// Bit 0: write protected.
         pub nsattr: u8,
         reserved100: [u8; 4],
@@ -218,7 +235,11 @@ layout! {
         pub nsfeat: u8,
         /// As in [`Namespace`].
         pub nmic: u8,
-        reserved2: [u8; 6],
+        /// As in [`Namespace`].
+        pub rescap: u8,
+        reserved3: [u8; 1],
+        /// As in [`Namespace`].
+        pub anagrpid: U32,
         /// As in [`Namespace`].
         pub nsattr: u8,
         reserved9: [u8; 5],

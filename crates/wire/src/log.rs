@@ -18,10 +18,14 @@ pub mod lid {
     pub const CHANGED_NAMESPACES: u8 = 0x04;
     /// [`Effects`](super::Effects).
     pub const EFFECTS: u8 = 0x05;
+    /// An [`AnaHeader`](super::AnaHeader), then its groups.
+    pub const ANA: u8 = 0x0c;
     /// 256 dwords, bit 0 set for each feature that exists.
     pub const FEATURE_EFFECTS: u8 = 0x12;
     /// A [`DiscoveryHeader`](super::DiscoveryHeader), then its entries.
     pub const DISCOVERY: u8 = 0x70;
+    /// The oldest unread [`Notification`](crate::reservation::Notification).
+    pub const RESERVATION_NOTIFICATION: u8 = 0x80;
 }
 
 /// The fields of a Get Log Page command.
@@ -147,6 +151,32 @@ layout! {
 }
 
 layout! {
+    /// The start of the ANA log.
+    pub struct AnaHeader[16] {
+        /// Changes whenever the log does.
+        pub chgcnt: U64,
+        /// How many groups follow.
+        pub ngrps: U16,
+        reserved10: [u8; 6],
+    }
+}
+
+layout! {
+    /// One group of the ANA log. Its namespace identifiers follow it.
+    pub struct AnaGroup[32] {
+        /// The group's identifier.
+        pub grpid: U32,
+        /// How many namespace identifiers follow.
+        pub nnsids: U32,
+        /// Changes whenever the group does.
+        pub chgcnt: U64,
+        /// 1: optimised. 2: not optimised. 3: inaccessible.
+        pub state: u8,
+        reserved17: [u8; 15],
+    }
+}
+
+layout! {
     /// The start of the discovery log.
     pub struct DiscoveryHeader[1024] {
         /// Changes whenever the log does.
@@ -191,6 +221,18 @@ layout! {
     }
 }
 
+impl DiscoveryEntry {
+    /// Sets the transport type, with the usual [`tsas`](Self::tsas) for it.
+    pub fn set_transport(&mut self, trtype: u8) {
+        /// Reliable connections, over an unspecified provider, made with the RDMA IP CM service.
+        const RDMA: [u8; 3] = [1, 1, 1];
+        self.trtype = trtype;
+        if trtype == trtype::RDMA {
+            self.tsas[..RDMA.len()].copy_from_slice(&RDMA);
+        }
+    }
+}
+
 /// Transport types.
 pub mod trtype {
     /// NVMe/RDMA.
@@ -199,6 +241,11 @@ pub mod trtype {
     pub const TCP: u8 = 3;
     /// Within one machine.
     pub const INTRA_HOST: u8 = 254;
+
+    /// The type of the transport that an [`Address`](crate::Address) names.
+    pub fn of(name: &str) -> Option<u8> {
+        [("rdma", RDMA), ("tcp", TCP)].iter().find(|(known, _)| *known == name).map(|found| found.1)
+    }
 }
 
 /// What a discovery entry points to.

@@ -25,7 +25,8 @@ impl Core {
         let [a, b, c, d] = slot.command.cdw10.to_bytes();
         let (sqid, cid) = (u16::from_le_bytes([a, b]), u16::from_le_bytes([c, d]));
         let room = self.requests_at(slot.queue, Stage::AwaitingVictim).count() < MAX_ABORTS.into();
-        let Some(at) = controller.state().queues.get(&sqid).copied().filter(|_| room) else {
+        let Some(at) = controller.state().queues.get(&sqid).map(|queue| queue.at).filter(|_| room)
+        else {
             return Ok(Reply::Value(NOT_ABORTED));
         };
         self.slots[id].stage = Stage::AwaitingVictim;

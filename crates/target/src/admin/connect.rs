@@ -10,7 +10,7 @@ use longbus_wire::{Status, text};
 
 use super::Reply;
 use crate::group::{Core, QueueState};
-use crate::model::{Controller, QueueRef, lock};
+use crate::model::{Controller, Joined, QueueRef, lock};
 use crate::transport::{QueueId, RequestId};
 
 /// How long a Connect waits for an earlier queue with its identifier to go: the host may have
@@ -101,20 +101,29 @@ impl Core {
 
         // The lock is held until the queue is in, so that whoever takes access away finds it.
         let mut state = subsystem.state();
-        if !subsystem.is_discovery() && !state.listeners.contains(&port.address) {
+        if !subsystem.is_discovery() && !state.listeners.contains_key(&port.address) {
             return Err(no_subsystem("the subsystem is not offered on this address"));
         }
         if !state.admits(host_nqn) {
             return Err(refusal(Status::CONNECT_INVALID_HOST, "it is not on the allow-list"));
         }
         let no_controller = |reason| invalid(IN_DATA | offset_of!(ConnectData, cntlid), reason);
-        let here = QueueRef { group: self.index, queue };
+        let (at, joining) = (QueueRef { group: self.index, queue }, self.queue(queue));
+        let here = Joined {
+            at,
+            peer: joining.peer_address(),
+            port: port.clone(),
+            counters: joining.counters.clone(),
+        };
         if qid == 0 {
             if data.cntlid != ANY_CONTROLLER {
                 return Err(no_controller("it asks for a static controller"));
             }
             let busy = refusal(Status::CONNECT_CONTROLLER_BUSY, "no controller identifier is free");
-            let (id, host) = (state.free_controller_id().ok_or(busy)?, host_nqn.to_owned());
+            let (id, host) = (
+                state.free_controller_id(&subsystem.controller_ids).ok_or(busy)?,
+                host_nqn.to_owned(),
+            );
             let controller =
                 Controller::new(id, subsystem.clone(), port.clone(), host, data.hostid);
             controller.state().keep_alive_ms = connect.kato.get();

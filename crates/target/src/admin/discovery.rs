@@ -1,11 +1,11 @@
 //! The discovery log, as one host sees it from one address.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use longbus_wire::fabrics::{ANY_CONTROLLER, DISCOVERY_NQN};
-use longbus_wire::log::{DiscoveryEntry, DiscoveryHeader, subtype};
-use longbus_wire::text;
+use longbus_wire::log::{DiscoveryEntry, DiscoveryHeader, subtype, trtype};
 use longbus_wire::zerocopy::IntoBytes;
+use longbus_wire::{Address, text};
 
 use crate::group::Queue;
 use crate::model::{Controller, Port, Shared, lock};
@@ -17,10 +17,11 @@ pub(super) fn page(shared: &Shared, controller: &Controller, queue: &Queue) -> V
     for subsystem in config.subsystems.values() {
         let state = subsystem.state();
         if state.admits(&controller.host_nqn) {
-            let ports = state.listeners.iter().filter_map(|address| config.ports.get(address));
+            let ports = state.listeners.keys().filter_map(|address| config.ports.get(address));
             entries.extend(ports.filter_map(|port| entry(port, reached, &subsystem.nqn)));
         }
     }
+    entries.extend(config.referrals.iter().map(|(address, nqn)| referral(address, nqn)));
     let mut header = DiscoveryHeader::default();
     header.genctr.set(config.generation);
     header.numrec.set(entries.len() as u64);
@@ -40,19 +41,35 @@ fn usable(listening: IpAddr, reached: IpAddr) -> Option<IpAddr> {
 fn entry(port: &Port, reached: IpAddr, nqn: &str) -> Option<DiscoveryEntry> {
     const FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
     let at = port.address.socket;
-    let ip = usable(at.ip(), reached)?;
-    let mut entry = DiscoveryEntry::default();
-    entry.adrfam = if ip.is_ipv4() { 1 } else { 2 };
-    entry.subtype = if nqn == DISCOVERY_NQN { subtype::CURRENT_DISCOVERY } else { subtype::NVM };
+    let mut entry = pointer(SocketAddr::new(usable(at.ip(), reached)?, at.port()), nqn);
+    if nqn == DISCOVERY_NQN {
+        entry.subtype = subtype::CURRENT_DISCOVERY;
+    }
     entry.treq = FLOW_CONTROL_OPTIONAL;
     entry.portid.set(port.id);
-    entry.cntlid.set(ANY_CONTROLLER);
     entry.asqsz.set(port.driver.limits.queue_depth);
-    entry.trsvcid = text::spaced(&at.port().to_string());
-    entry.subnqn = text::zeroed(nqn);
-    entry.traddr = text::spaced(&ip.to_string());
     port.driver.transport.discovery_entry(at, &mut entry);
     Some(entry)
+}
+
+fn referral(address: &Address, nqn: &str) -> DiscoveryEntry {
+    let mut entry = pointer(address.socket, nqn);
+    entry.set_transport(trtype::of(&address.transport).unwrap_or_default());
+    entry
+}
+
+/// An entry that says only where a subsystem is.
+fn pointer(at: SocketAddr, nqn: &str) -> DiscoveryEntry {
+    const SMALLEST_ADMIN_QUEUE: u16 = 32;
+    let mut entry = DiscoveryEntry::default();
+    entry.adrfam = if at.is_ipv4() { 1 } else { 2 };
+    entry.subtype = if nqn == DISCOVERY_NQN { subtype::REFERRAL } else { subtype::NVM };
+    entry.cntlid.set(ANY_CONTROLLER);
+    entry.asqsz.set(SMALLEST_ADMIN_QUEUE);
+    entry.trsvcid = text::spaced(&at.port().to_string());
+    entry.subnqn = text::zeroed(nqn);
+    entry.traddr = text::spaced(&at.ip().to_string());
+    entry
 }
 
 #[cfg(test)]

@@ -41,6 +41,9 @@ pub(super) fn changeable(controller: &Controller, feature: u8) -> Option<bool> {
 pub(super) fn notices(controller: &Controller) -> u32 {
     match controller.subsystem.is_discovery() {
         true => notice::DISCOVERY_CHANGED,
+        false if controller.subsystem.ana_reporting => {
+            notice::NAMESPACES_CHANGED | notice::ANA_CHANGED
+        }
         false => notice::NAMESPACES_CHANGED,
     }
 }

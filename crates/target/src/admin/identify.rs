@@ -7,7 +7,6 @@ use longbus_wire::{Command, Status, text};
 use super::abort::MAX_ABORTS;
 use super::events::MAX_EVENT_REQUESTS;
 use super::{Reply, features};
-use crate::MAX_NAMESPACES;
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
@@ -24,7 +23,7 @@ pub(super) fn identify(
     let subsystem = &controller.subsystem;
     // A valid identifier without a namespace gives zeros.
     let namespace = || match nsid {
-        1..=MAX_NAMESPACES => Ok(subsystem.namespace(nsid)),
+        1.. if nsid <= subsystem.max_namespaces => Ok(controller.namespace(nsid)),
         _ => Err(Status::INVALID_NAMESPACE),
     };
     let mut data = match structure {
@@ -33,9 +32,11 @@ pub(super) fn identify(
         cns::COMMAND_SET_NAMESPACE..=cns::COMMAND_SET_ACTIVE_NAMESPACES if other_command_set => {
             return Err(Status::INVALID_FIELD);
         }
-        cns::NAMESPACE => bytes(namespace()?.map(|it| describe_namespace(&it)).unwrap_or_default()),
+        cns::NAMESPACE => {
+            bytes(namespace()?.map(|it| describe_namespace(controller, &it)).unwrap_or_default())
+        }
         cns::INDEPENDENT_NAMESPACE => {
-            bytes(namespace()?.map(|it| independent(&it)).unwrap_or_default())
+            bytes(namespace()?.map(|it| independent(controller, &it)).unwrap_or_default())
         }
         cns::DESCRIPTORS => descriptors(&*namespace()?.ok_or(Status::INVALID_FIELD)?),
         // Zeros here say that there are no further limits or formats.
@@ -45,9 +46,8 @@ pub(super) fn identify(
             if nsid >= Command::ALL_NAMESPACES - 1 {
                 return Err(Status::INVALID_NAMESPACE);
             }
-            let state = subsystem.state();
-            let above = state.namespaces.range(nsid + 1..).take(identify::BYTES / 4);
-            above.flat_map(|(nsid, _)| nsid.to_le_bytes()).collect()
+            let above = controller.namespaces_above(nsid, identify::BYTES / 4);
+            above.iter().flat_map(|namespace| namespace.nsid.to_le_bytes()).collect()
         }
         _ => return Err(Status::INVALID_FIELD),
     };
@@ -97,9 +97,16 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         id.lpa |= HEALTH_BY_NAMESPACE_AND_EFFECTS;
         id.elpe = ERROR_LOG_ENTRIES - 1;
         (id.sqes, id.cqes) = (0x66, 0x44);
-        id.nn.set(MAX_NAMESPACES);
+        id.nn.set(subsystem.max_namespaces);
         id.oncs.set(OPTIONAL_COMMANDS);
         id.vwc = CACHE_AND_FLUSH_ALL;
+    }
+    if subsystem.ana_reporting {
+        /// The three states that we have; and a namespace never changes its group.
+        const STATES_AND_FIXED_GROUPS: u8 = 0b100_0111;
+        id.cmic |= 1 << 3;
+        (id.anatt, id.anacap) = (10, STATES_AND_FIXED_GROUPS);
+        (id.anagrpmax, id.nanagrpid, id.mnan) = (id.nn, id.nn, id.nn);
     }
     // A command and a completion alone, unless the transport says more.
     (id.ioccsz, id.iorcsz) = (4.into(), 1.into());
@@ -107,12 +114,12 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
     id
 }
 
-fn describe_namespace(namespace: &Namespace) -> identify::Namespace {
+fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identify::Namespace {
     const PREFERRED_SIZES: u8 = 1 << 4;
     const READS_ZEROS_AND_DEAC: u8 = 0b1001;
     let info = &namespace.info;
     let mut id = identify::Namespace::default();
-    id.nsze.set(info.size_bytes / u64::from(info.block_bytes));
+    id.nsze.set(namespace.blocks());
     (id.ncap, id.nuse) = (id.nsze, id.nsze);
     id.nsfeat = PREFERRED_SIZES;
     id.nmic = SHARED;
@@ -121,21 +128,29 @@ fn describe_namespace(namespace: &Namespace) -> identify::Namespace {
     id.npwg.set(blocks.try_into().unwrap_or_default());
     (id.npwa, id.npdg, id.npda, id.nows) = (id.npwg, id.npwg, id.npwg, id.npwg);
     id.nsattr = info.read_only.into();
-    id.nguid = namespace.nguid;
+    (id.nguid, id.eui64) = (namespace.nguid, namespace.eui64.unwrap_or_default());
+    id.anagrpid.set(ana_group(controller, namespace));
     id.lbaf[0].lbads = log2(info.block_bytes);
     id
 }
 
-fn independent(namespace: &Namespace) -> identify::IndependentNamespace {
+fn independent(controller: &Controller, namespace: &Namespace) -> identify::IndependentNamespace {
     let mut id = identify::IndependentNamespace::default();
     id.nsfeat = u8::from(!namespace.info.volatile_cache) << 5;
     (id.nmic, id.nsattr, id.nstat) = (SHARED, namespace.info.read_only.into(), 1);
+    id.anagrpid.set(ana_group(controller, namespace));
     id
 }
 
+fn ana_group(controller: &Controller, namespace: &Namespace) -> u32 {
+    if controller.subsystem.ana_reporting { namespace.ana_group } else { 0 }
+}
+
 fn descriptors(namespace: &Namespace) -> Vec<u8> {
+    let eui64 = namespace.eui64.map(|bytes| [&[nidt::EUI64, 8, 0, 0], &bytes[..]].concat());
     [
-        &[nidt::NGUID, 16, 0, 0][..],
+        &eui64.unwrap_or_default()[..],
+        &[nidt::NGUID, 16, 0, 0],
         &namespace.nguid,
         &[nidt::UUID, 16, 0, 0],
         namespace.uuid.as_bytes(),

@@ -1,12 +1,19 @@
 //! The Get Log Page command.
 
-use longbus_wire::log::{Effects, ErrorEntry, Firmware, GetLogPage, Health, lid};
+use std::collections::BTreeMap;
+
+use longbus_wire::log::{
+    AnaGroup, AnaHeader, Effects, ErrorEntry, Firmware, GetLogPage, Health, lid,
+};
+use longbus_wire::zerocopy::IntoBytes;
+use longbus_wire::zerocopy::little_endian::U32;
 use longbus_wire::{Command, Status, text};
 
 use super::identify::{FIRMWARE_REVISION, bytes};
 use super::{COMMANDS, Reply, discovery, features};
+use crate::IoTotals;
 use crate::group::{NVM_COMMANDS, Queue};
-use crate::model::{Controller, Counter, Counters, ERROR_LOG_ENTRIES, Shared};
+use crate::model::{Controller, ERROR_LOG_ENTRIES, Shared};
 
 /// The page of management commands and their effects. We have none.
 const MANAGEMENT_EFFECTS: u8 = 0x13;
@@ -32,9 +39,12 @@ pub(super) fn get(
     sgl_bytes: u32,
 ) -> Result<Reply, Status> {
     const OFFSET_IS_INDEX: u32 = 1 << 23;
+    const GROUPS_ONLY: u32 = 1 << 8;
     let asked = GetLogPage::parse(command);
     let pages = if controller.subsystem.is_discovery() { DISCOVERY_PAGES } else { NVM_PAGES };
-    if !pages.contains(&asked.lid) {
+    let has =
+        |page| pages.contains(&page) || page == lid::ANA && controller.subsystem.ana_reporting;
+    if !has(asked.lid) {
         return Err(Status::INVALID_LOG_PAGE);
     }
     if asked.len_bytes != u64::from(sgl_bytes) {
@@ -48,7 +58,7 @@ pub(super) fn get(
         controller.state().events.acknowledge(asked.lid);
     }
     let page = match asked.lid {
-        lid::SUPPORTED => support_table(|page| pages.contains(&page)),
+        lid::SUPPORTED => support_table(has),
         lid::FEATURE_EFFECTS => {
             support_table(|fid| features::changeable(controller, fid).is_some())
         }
@@ -57,6 +67,7 @@ pub(super) fn get(
         lid::FIRMWARE => firmware(),
         lid::CHANGED_NAMESPACES => changed_namespaces(controller, asked.retain_event),
         lid::EFFECTS => effects(),
+        lid::ANA => ana(controller, command.cdw10.get() & GROUPS_ONLY != 0),
         lid::DISCOVERY => discovery::page(shared, controller, queue),
         _ => vec![0; 4096],
     };
@@ -76,24 +87,41 @@ fn errors(controller: &Controller) -> Vec<u8> {
 }
 
 fn health(shared: &Shared, controller: &Controller, nsid: u32) -> Result<Vec<u8>, Status> {
-    let subsystem = &controller.subsystem;
     let namespaces = match nsid {
-        0 | Command::ALL_NAMESPACES => subsystem.state().namespaces.values().cloned().collect(),
-        _ => vec![subsystem.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?],
+        0 | Command::ALL_NAMESPACES => controller.namespaces_above(0, usize::MAX),
+        _ => vec![controller.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?],
     };
-    let total = |counter: fn(&Counters) -> &Counter| -> u128 {
-        namespaces.iter().map(|namespace| u128::from(namespace.total(counter))).sum()
-    };
+    let io: IoTotals = namespaces.iter().flat_map(|namespace| &namespace.counters).collect();
     let mut page = Health::default();
     page.available_spare = 100;
-    page.data_units_read.set(total(|of| &of.read_bytes).div_ceil(512_000));
-    page.data_units_written.set(total(|of| &of.written_bytes).div_ceil(512_000));
-    page.host_reads.set(total(|of| &of.reads));
-    page.host_writes.set(total(|of| &of.writes));
-    page.media_errors.set(total(|of| &of.media_errors));
+    page.data_units_read.set(io.read.bytes.div_ceil(512_000).into());
+    page.data_units_written.set(io.write.bytes.div_ceil(512_000).into());
+    page.host_reads.set(io.read.commands().into());
+    page.host_writes.set(io.write.commands().into());
+    page.media_errors.set(io.media_errors.into());
     page.power_on_hours.set((shared.started.elapsed().as_secs() / 3600).into());
     page.error_log_entries.set(controller.state().error_count().into());
     Ok(bytes(page))
+}
+
+fn ana(controller: &Controller, groups_only: bool) -> Vec<u8> {
+    let mut groups: BTreeMap<u32, Vec<U32>> = BTreeMap::new();
+    let mut header = AnaHeader::default();
+    header.chgcnt.set(controller.subsystem.state().ana_changes);
+    for namespace in controller.namespaces_above(0, usize::MAX) {
+        let members = groups.entry(namespace.ana_group).or_default();
+        members.extend((!groups_only).then_some(U32::new(namespace.nsid)));
+    }
+    header.ngrps.set(groups.len().try_into().unwrap_or(u16::MAX));
+    let mut page = bytes(header);
+    for (id, members) in groups {
+        let mut group = AnaGroup::default();
+        (group.grpid, group.chgcnt) = (id.into(), header.chgcnt);
+        group.nnsids.set(members.len().try_into().unwrap_or(u32::MAX));
+        group.state = controller.ana_state(id) as u8;
+        page.extend([group.as_bytes(), members.as_bytes()].concat());
+    }
+    page
 }
 
 fn firmware() -> Vec<u8> {

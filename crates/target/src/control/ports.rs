@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use longbus_wire::Address;
+use longbus_wire::log::trtype;
 use serde_json::Value;
 
 use crate::group::Message;
@@ -90,6 +91,30 @@ impl Target {
         Ok(address)
     }
 
+    /// Has the discovery log point to subsystem `nqn`, usually the discovery one, at `address`.
+    pub fn add_referral(&self, address: &Address, nqn: &str) -> Result<(), Error> {
+        super::subsystems::check_name("subsystem", nqn)?;
+        if trtype::of(&address.transport).is_none() || address.socket.ip().is_unspecified() {
+            return Err(Error::Invalid(format!(
+                "hosts cannot follow a referral to {address}; give a tcp:// or rdma:// address of one machine"
+            )));
+        }
+        if !lock(&self.shared.config).referrals.insert((address.clone(), nqn.to_owned())) {
+            return Err(Error::Exists(format!("referral to {nqn:?} at {address}")));
+        }
+        self.shared.discovery_changed();
+        Ok(())
+    }
+
+    /// Takes a referral out of the discovery log.
+    pub fn remove_referral(&self, address: &Address, nqn: &str) -> Result<(), Error> {
+        if !lock(&self.shared.config).referrals.remove(&(address.clone(), nqn.to_owned())) {
+            return Err(Error::NotFound(format!("referral to {nqn:?} at {address}")));
+        }
+        self.shared.discovery_changed();
+        Ok(())
+    }
+
     /// Each address that is listened on, with its options.
     pub fn listeners(&self) -> Vec<(Address, Value)> {
         let config = lock(&self.shared.config);
@@ -101,7 +126,7 @@ impl Target {
         let mut config = lock(&self.shared.config);
         let port = config.ports.remove(address).ok_or_else(|| no_listener(address))?;
         for subsystem in config.subsystems.values() {
-            if subsystem.state().listeners.remove(address) {
+            if subsystem.state().listeners.remove(address).is_some() {
                 port.driver.transport.listener_removed(&subsystem.nqn, address.socket);
             }
         }

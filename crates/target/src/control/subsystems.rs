@@ -1,18 +1,15 @@
-//! Control calls about subsystems, and their namespaces, listeners and hosts.
+//! Control calls about subsystems, and their listeners and hosts.
 
 use std::mem;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use longbus_block::{Backend, Info};
 use longbus_wire::Address;
 use longbus_wire::fabrics::{DISCOVERY_NQN, MAX_NQN_BYTES};
 
 use super::ports::no_listener;
-use crate::group::Message;
-use crate::model::{
-    Barrier, Config, Controller, Counters, Driver, Namespace, Notice, Subsystem, lock,
-};
-use crate::{Error, MAX_NAMESPACES, NamespaceOptions, SubsystemOptions, Target};
+use crate::model::{Barrier, CONTROLLER_IDS, Config, Controller, Driver, Notice, Subsystem, lock};
+use crate::{AnaState, AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
 
 impl Target {
     /// Adds a subsystem, with no namespace or listener.
@@ -20,6 +17,7 @@ impl Target {
         check_name("subsystem", nqn)?;
         check_ascii("serial number", options.serial.as_deref(), 20)?;
         check_ascii("model", options.model.as_deref(), 40)?;
+        check_ranges(options)?;
         let mut config = lock(&self.shared.config);
         if nqn == DISCOVERY_NQN || config.subsystems.contains_key(nqn) {
             return Err(Error::Exists(format!("subsystem {nqn:?}")));
@@ -36,7 +34,7 @@ impl Target {
         let mut config = lock(&self.shared.config);
         let subsystem = config.subsystems.remove(nqn).ok_or_else(|| no_subsystem(nqn))?;
         let listeners = mem::take(&mut subsystem.state().listeners);
-        for port in listeners.iter().filter_map(|address| config.ports.get(address)) {
+        for port in listeners.keys().filter_map(|address| config.ports.get(address)) {
             port.driver.transport.listener_removed(nqn, port.address.socket);
         }
         drop(config);
@@ -47,71 +45,16 @@ impl Target {
         Ok(())
     }
 
-    /// Serves `backend` in a subsystem, and returns its namespace identifier.
-    pub fn add_namespace(
-        &self,
-        nqn: &str,
-        backend: Arc<dyn Backend>,
-        options: &NamespaceOptions,
-    ) -> Result<u32, Error> {
-        let info = backend.info();
-        let uuid = options.uuid.unwrap_or(info.uuid);
-        let nguid = options.nguid.unwrap_or(uuid.into_bytes());
-        check_geometry(&info)?;
-        if uuid.is_nil() || nguid == [0; 16] {
-            return Err(Error::Invalid("a namespace's UUID and NGUID must not be zero".into()));
-        }
-        let config = lock(&self.shared.config);
-        let subsystem = config.subsystem(nqn)?;
-        let mut state = subsystem.state();
-        if state.namespaces.values().any(|other| other.uuid == uuid || other.nguid == nguid) {
-            return Err(Error::Exists(format!(
-                "namespace with the UUID or NGUID of {uuid} in {nqn:?}; give each its own"
-            )));
-        }
-        let lowest_free =
-            || (1..).zip(state.namespaces.keys()).take_while(|(n, at)| n == *at).last();
-        let nsid = options.nsid.unwrap_or_else(|| lowest_free().map_or(1, |(last, _)| last + 1));
-        if !(1..=MAX_NAMESPACES).contains(&nsid) {
-            return Err(Error::Invalid(format!(
-                "namespace identifier {nsid} is not from 1 to {MAX_NAMESPACES}"
-            )));
-        }
-        if state.namespaces.contains_key(&nsid) {
-            return Err(Error::Exists(format!("namespace {nsid} in {nqn:?}")));
-        }
-        for driver in config.transports.values() {
-            driver.transport.check_namespace(nqn, nsid, &info).map_err(vetoed(driver))?;
-        }
-        let counters = self.shared.groups.iter().map(|_| Counters::default()).collect();
-        let namespace = Namespace { nsid, uuid, nguid, backend, info, orphans: 0.into(), counters };
-        state.namespaces.insert(nsid, Arc::new(namespace));
-        drop(state);
-        self.shared.announce(&subsystem, Notice::Namespace(nsid));
-        Ok(nsid)
-    }
-
-    /// Removes a namespace, and flushes its disk. Commands that have not reached it fail.
-    pub fn remove_namespace(&self, nqn: &str, nsid: u32) -> Result<(), Error> {
-        let subsystem = self.subsystem(nqn)?;
-        let namespace = subsystem.state().namespaces.remove(&nsid);
-        let namespace =
-            namespace.ok_or_else(|| Error::NotFound(format!("namespace {nsid} in {nqn:?}")))?;
-        self.shared.announce(&subsystem, Notice::Namespace(nsid));
-        self.retire(nqn, vec![namespace]);
-        Ok(())
-    }
-
     /// Lets hosts reach a subsystem at an address that is [listened on](Self::listen).
     pub fn add_listener(&self, nqn: &str, address: &Address) -> Result<(), Error> {
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
         let driver = &config.ports.get(address).ok_or_else(|| no_listener(address))?.driver;
-        if subsystem.state().listeners.contains(address) {
+        if subsystem.state().listeners.contains_key(address) {
             return Err(Error::Exists(format!("listener on {address} for {nqn:?}")));
         }
         driver.transport.check_listener(nqn, address.socket).map_err(vetoed(driver))?;
-        subsystem.state().listeners.insert(address.clone());
+        subsystem.state().listeners.insert(address.clone(), AnaStates::default());
         drop(config);
         self.shared.discovery_changed();
         Ok(())
@@ -121,14 +64,46 @@ impl Target {
     pub fn remove_listener(&self, nqn: &str, address: &Address) -> Result<(), Error> {
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
-        let port =
-            config.ports.get(address).filter(|_| subsystem.state().listeners.remove(address));
+        let port = config
+            .ports
+            .get(address)
+            .filter(|_| subsystem.state().listeners.remove(address).is_some());
         let port =
             port.ok_or_else(|| Error::NotFound(format!("listener on {address} for {nqn:?}")))?;
         port.driver.transport.listener_removed(nqn, address.socket);
         drop(config);
         self.shared.discovery_changed();
         self.disconnect(&subsystem, |controller| controller.port.address == *address);
+        Ok(())
+    }
+
+    /// Sets how good a path a listener is to one ANA group, or to all. On return, nothing is in
+    /// flight on a path that has become inaccessible.
+    pub fn set_ana_state(
+        &self,
+        nqn: &str,
+        address: &Address,
+        group: Option<u32>,
+        new: AnaState,
+    ) -> Result<(), Error> {
+        let subsystem = self.subsystem(nqn)?;
+        if !subsystem.ana_reporting {
+            return Err(Error::Invalid(format!(
+                "{nqn:?} does not report ANA; create it with ANA reporting"
+            )));
+        }
+        group.map_or(Ok(()), |group| subsystem.check_identifier("ANA group", group))?;
+        let mut state = subsystem.state();
+        let states = state.listeners.get_mut(address);
+        let states =
+            states.ok_or_else(|| Error::NotFound(format!("listener on {address} for {nqn:?}")))?;
+        match group {
+            Some(group) => drop(states.groups.insert(group, new)),
+            None => *states = AnaStates { default: new, ..AnaStates::default() },
+        }
+        drop(state);
+        self.shared.refresh(&subsystem.ana_changed());
+        self.shared.announce(&subsystem, Notice::Ana, |to| to.port.address == *address);
         Ok(())
     }
 
@@ -160,7 +135,7 @@ impl Target {
         Ok(())
     }
 
-    fn subsystem(&self, nqn: &str) -> Result<Arc<Subsystem>, Error> {
+    pub(crate) fn subsystem(&self, nqn: &str) -> Result<Arc<Subsystem>, Error> {
         lock(&self.shared.config).subsystem(nqn)
     }
 
@@ -177,27 +152,10 @@ impl Target {
             }
         });
     }
-
-    /// Waits until no poll group uses namespaces that their subsystem no longer has.
-    fn retire(&self, nqn: &str, namespaces: Vec<Arc<Namespace>>) {
-        Barrier::wait(|barrier| {
-            for namespace in &namespaces {
-                self.shared.broadcast(|| Message::Retire(namespace.clone(), barrier.clone()));
-            }
-        });
-        for namespace in namespaces {
-            if let Err(error) = super::flush(&namespace) {
-                tracing::error!("{error}");
-            }
-            for driver in lock(&self.shared.config).transports.values() {
-                driver.transport.namespace_removed(nqn, namespace.nsid);
-            }
-        }
-    }
 }
 
 impl Config {
-    fn subsystem(&self, nqn: &str) -> Result<Arc<Subsystem>, Error> {
+    pub(super) fn subsystem(&self, nqn: &str) -> Result<Arc<Subsystem>, Error> {
         self.subsystems.get(nqn).cloned().ok_or_else(|| no_subsystem(nqn))
     }
 }
@@ -206,11 +164,11 @@ fn no_subsystem(nqn: &str) -> Error {
     Error::NotFound(format!("subsystem {nqn:?}"))
 }
 
-fn vetoed(driver: &Driver) -> impl FnOnce(String) -> Error {
+pub(super) fn vetoed(driver: &Driver) -> impl FnOnce(String) -> Error {
     |reason| Error::Vetoed { transport: driver.name.clone(), reason }
 }
 
-fn check_name(kind: &str, name: &str) -> Result<(), Error> {
+pub(super) fn check_name(kind: &str, name: &str) -> Result<(), Error> {
     let cause = match name.len() {
         0 => "is empty",
         len if len > MAX_NQN_BYTES => "is longer than 223 bytes",
@@ -234,13 +192,24 @@ fn check_ascii(kind: &str, text: Option<&str>, most: usize) -> Result<(), Error>
     }
 }
 
-fn check_geometry(info: &Info) -> Result<(), Error> {
-    let Info { description, size_bytes, block_bytes, .. } = info;
-    if matches!(block_bytes, 512 | 4096) && *size_bytes >= u64::from(*block_bytes) {
-        return Ok(());
+fn check_ranges(options: &SubsystemOptions) -> Result<(), Error> {
+    if let Some(most) = options.max_namespaces.filter(|most| !(1..=MAX_NAMESPACES).contains(most)) {
+        return Err(Error::Invalid(format!(
+            "a subsystem can have from 1 to {MAX_NAMESPACES} namespaces, not {most}"
+        )));
     }
-    Err(Error::Invalid(format!(
-        "{description} has {size_bytes} bytes in blocks of {block_bytes}; it needs at least one \
-         block, of 512 or 4096 bytes"
-    )))
+    let fits = |ids: &&RangeInclusive<u16>| {
+        !ids.is_empty()
+            && CONTROLLER_IDS.contains(ids.start())
+            && CONTROLLER_IDS.contains(ids.end())
+    };
+    match options.controller_ids.as_ref().filter(|ids| !fits(ids)) {
+        Some(ids) => Err(Error::Invalid(format!(
+            "controller identifiers {} to {} are not a range within 1 to {}",
+            ids.start(),
+            ids.end(),
+            CONTROLLER_IDS.end()
+        ))),
+        None => Ok(()),
+    }
 }

@@ -68,10 +68,7 @@ impl Core {
                 Err(refusal) => self.admission.starved = matches!(refusal, Refusal::PoolEmpty),
             }
         }
-        let slot = &mut self.slots[id];
-        slot.stage = Stage::AwaitingBuffers;
-        slot.stash.clear();
-        slot.stash.extend_from_slice(in_capsule);
+        self.slots[id].park(Stage::AwaitingBuffers, in_capsule);
         self.admission.waiting.push_back(id);
     }
 
@@ -95,10 +92,7 @@ impl Core {
                 .map_or_else(|| self.take_buffers(id), Err)
             {
                 Ok(()) => {
-                    let stash = mem::take(&mut self.slots[id].stash);
-                    self.slots[id].stage = Stage::Received;
-                    self.buffered(id, &stash);
-                    self.slots[id].stash = stash;
+                    self.unpark(id, Self::buffered);
                     admitted = true;
                     return false;
                 }

@@ -1,4 +1,4 @@
-//! The clock behind timeouts.
+//! The clocks behind timeouts and latencies.
 
 use std::time::{Duration, Instant};
 
@@ -7,14 +7,35 @@ const TICK: Duration = Duration::from_millis(250);
 /// and no host is to blame for it.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 
-/// Time in service, in coarse steps.
-#[derive(Default)]
 pub(crate) struct Clock {
+    /// Time in service, in coarse steps.
     served: Duration,
+    epoch: Instant,
+    /// When the present batch of work began, in nanoseconds after `epoch`.
+    instant_ns: u64,
     last_tick: Option<Instant>,
 }
 
 impl Clock {
+    pub fn new(epoch: Instant) -> Self {
+        Self { served: Duration::ZERO, epoch, instant_ns: 0, last_tick: None }
+    }
+
+    #[inline]
+    pub fn set_instant(&mut self, now: Instant) {
+        let since = now.saturating_duration_since(self.epoch);
+        self.instant_ns = u64::try_from(since.as_nanos()).unwrap_or(u64::MAX);
+    }
+
+    pub fn instant(&self) -> Instant {
+        self.epoch + Duration::from_nanos(self.instant_ns)
+    }
+
+    #[inline]
+    pub fn instant_ns(&self) -> u64 {
+        self.instant_ns
+    }
+
     #[inline]
     pub fn now(&self) -> Duration {
         self.served

@@ -57,10 +57,10 @@ impl Core {
         Self {
             admission: Admission::new(&shared),
             io: Io::new(reactor.waker().clone()),
+            clock: Clock::new(shared.started),
             shared,
             index,
             reactor,
-            clock: Clock::default(),
             queues: Slab::new(),
             queue_generation: 0,
             slots: Slots::default(),
@@ -87,6 +87,7 @@ impl Core {
         if self.needs_retry() && self.next_retry.is_none_or(|due| due <= now) {
             self.next_retry = Some(now + RETRY_INTERVAL);
             self.admission.look_again();
+            self.release_throttled();
             moved = true;
         }
         if moved {
@@ -97,7 +98,7 @@ impl Core {
 
     /// Whether a request waits for something that another thread may bring about in silence.
     pub fn needs_retry(&self) -> bool {
-        !self.blocked.is_empty() || self.admission.is_starved()
+        !self.blocked.is_empty() || self.admission.is_starved() || !self.views.throttling.is_empty()
     }
 
     pub fn tick(&mut self) {

@@ -11,6 +11,7 @@ use longbus_wire::{Command, Status};
 use super::nvm::range_count;
 use super::view::View;
 use super::{Core, Outcome, Stage, Step};
+use crate::model::Need;
 use crate::options::BUFFER_BYTES;
 use crate::transport::{Leases, RequestId};
 
@@ -61,11 +62,11 @@ impl Core {
 
     /// Serves a read or write from the backend's own memory. Returns false if it cannot.
     #[inline]
-    pub(super) fn borrow(&mut self, id: RequestId, leases: Leases) -> bool {
+    pub(super) fn borrow(&mut self, id: RequestId) -> bool {
         let slot = &mut self.slots[id];
         let Some(key) = slot.view else { return false };
         let view = &mut self.views[key];
-        let access = match (slot.step, leases) {
+        let access = match (slot.step, slot.leases) {
             (Step::Range(OpKind::Read), Leases::Reads | Leases::ReadsAndWrites) => Access::Read,
             (Step::Range(OpKind::Write), Leases::ReadsAndWrites) if !view.is_fenced() => {
                 Access::Write
@@ -78,7 +79,6 @@ impl Core {
         }
         slot.started = true;
         if access == Access::Read {
-            view.lent_for_reading += 1;
             self.stepped(id, OpKind::Read, Ok(()));
         } else {
             self.fetch(id);
@@ -90,9 +90,7 @@ impl Core {
     pub(super) fn end_lease(&mut self, id: RequestId, end: LeaseEnd) -> Result<(), Error> {
         let slot = &mut self.slots[id];
         let (Some(lease), Some(key)) = (slot.lease.take(), slot.view) else { return Ok(()) };
-        let view = &mut self.views[key];
-        view.lent_for_reading -= usize::from(slot.step == Step::Range(OpKind::Read));
-        view.channel.end_lease(lease, end)
+        self.views[key].channel.end_lease(lease, end)
     }
 
     pub(super) fn backend_completed(&mut self, completion: Completion) {
@@ -135,6 +133,7 @@ impl Core {
     #[inline]
     fn next_work(&mut self, id: RequestId) -> Result<Option<Work>, Status> {
         let slot = &mut self.slots[id];
+        slot.doom.map_or(Ok(()), Err)?;
         let Some(key) = slot.view else {
             return self.bind_next_cached(id, 0).map(|found| found.then_some(FLUSH));
         };
@@ -178,12 +177,11 @@ impl Core {
         let Some(controller) = self.queue(self.slots[id].queue).controller.clone() else {
             return Ok(false);
         };
-        let state = controller.subsystem.state();
-        let mut rest = state.namespaces.range(after + 1..);
-        let next = rest.find(|(_, one)| one.info.volatile_cache && !one.info.read_only);
-        let next = next.map(|(&nsid, _)| nsid);
-        drop(state);
-        next.map_or(Ok(false), |nsid| self.bind(id, nsid).map(|_| true))
+        let all = std::iter::successors(controller.namespaces_above(after, 1).pop(), |last| {
+            controller.namespaces_above(last.nsid, 1).pop()
+        });
+        let next = all.into_iter().find(|one| one.info.volatile_cache && !one.info.read_only);
+        next.map_or(Ok(false), |next| self.bind(id, next.nsid, Need::Presence).map(|_| true))
     }
 
     /// Submits an operation, and returns it if it ended at once.
@@ -231,29 +229,14 @@ impl Core {
         let slot = &mut self.slots[id];
         slot.started = true;
         let namespace = &self.views[slot.view?].namespace;
-        let counters = &namespace.counters[self.index];
         if let Err(error) = result {
-            counters.media_errors.add(1);
+            namespace.counters[self.index].media_errors.add(1);
             let disk = namespace.info.description.clone();
             self.warn(format_args!("{kind:?} failed on {disk}: {error}"));
             return Some(Err(status_for(kind, error)));
         }
         match slot.step {
-            Step::Range(OpKind::Read) => {
-                counters.reads.add(1);
-                counters.read_bytes.add(slot.len.into());
-                return Some(Ok(()));
-            }
-            Step::Range(_) => {
-                if kind == OpKind::Write {
-                    counters.writes.add(1);
-                    counters.written_bytes.add(slot.len.into());
-                }
-                if !slot.durable {
-                    return Some(Ok(()));
-                }
-                slot.step = Step::Flush;
-            }
+            Step::Range(_) if slot.durable => slot.step = Step::Flush,
             Step::FlushFirst if slot.command.opcode == nvm::COMPARE => slot.step = Step::Compare(0),
             Step::FlushFirst => slot.step = Step::Range(OpKind::Read),
             Step::Compare(equal) => {
@@ -262,8 +245,6 @@ impl Core {
                 let same = host.eq(slot.scratch.slices(0..len));
                 let equal = equal + super::small(len);
                 if !same || equal == slot.len {
-                    counters.reads.add(1);
-                    counters.read_bytes.add(equal.into());
                     return Some(if same { Ok(()) } else { Err(Status::COMPARE_FAILURE) });
                 }
                 slot.step = Step::Compare(equal);
@@ -277,7 +258,7 @@ impl Core {
                     ended => Some(ended.map(drop)),
                 };
             }
-            Step::Flush | Step::Admin => return Some(Ok(())),
+            Step::Range(_) | Step::Flush | Step::Admin => return Some(Ok(())),
         }
         None
     }

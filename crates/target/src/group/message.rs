@@ -16,7 +16,8 @@ pub(crate) enum Message {
     /// Stop accepting on a port, and close its queues.
     ClosePort(Arc<Port>, Barrier),
     DestroyTransport(Arc<Driver>, Barrier),
-    Retire(Arc<Namespace>, Barrier),
+    /// The size of these namespaces, or who may use them, has changed.
+    Refresh(Vec<Arc<Namespace>>, Barrier),
     /// An asynchronous event is due on this admin queue.
     Notify(QueueId),
     /// Abort a command of `queue` for the request `abort` of `group`.
@@ -62,7 +63,9 @@ impl PollGroup {
                 self.members.retain(|_, member| in_use || !Arc::ptr_eq(&member.driver, &driver));
                 drop(driver);
             }
-            Message::Retire(namespace, barrier) => core.retire(namespace, barrier),
+            Message::Refresh(namespaces, barrier) => {
+                namespaces.into_iter().for_each(|namespace| core.refresh(&namespace, &barrier));
+            }
             Message::Notify(queue) => core.report_events(queue),
             Message::Abort { queue, cid, group, abort } => {
                 core.abort_victim(queue, cid, group, abort)

@@ -10,6 +10,7 @@ use longbus_wire::{Command, DsmRange, Status};
 
 use super::view::View;
 use super::{Core, Outcome, Step};
+use crate::model::Need;
 use crate::transport::RequestId;
 
 /// Each command that we implement, and whether it can change blocks.
@@ -52,7 +53,8 @@ impl Core {
             nvm::FLUSH => Step::Flush,
             _ => return Err(Status::INVALID_OPCODE),
         };
-        let key = self.bind(id, nsid)?;
+        let reads = matches!(step, Step::Range(OpKind::Read) | Step::Compare(_));
+        let key = self.bind(id, nsid, if reads { Need::Read } else { Need::Write })?;
         let (slot, view) = (&mut self.slots[id], &self.views[key]);
         let info = &view.namespace.info;
         slot.step = step;

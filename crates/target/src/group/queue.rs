@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use longbus_wire::Address;
 
+use super::view::Grant;
 use super::{Action, Core, Stage, small};
-use crate::model::{Barrier, Controller, Port};
+use crate::model::{Barrier, Controller, Counters, Port};
 use crate::transport::{Connection, QueueId, RequestId};
 
 /// Before Connect a host has no reason to send more than that one command at a time.
@@ -46,8 +47,9 @@ pub struct Queue {
     pub(crate) flow_control: bool,
     pub(crate) requests: Vec<RequestId>,
     pub(crate) buffers_held: usize,
-    /// The namespace identifier and view of its last I/O.
-    pub(crate) last_view: Option<(u32, usize)>,
+    /// By namespace identifier.
+    pub(crate) grants: Vec<Grant>,
+    pub(crate) counters: Arc<Counters>,
     /// A command came since the last tick.
     pub(crate) heard: bool,
     /// When it was opened; for an admin queue, when its host was last heard.
@@ -142,7 +144,8 @@ impl Core {
             flow_control: true,
             requests: Vec::new(),
             buffers_held: 0,
-            last_view: None,
+            grants: Vec::new(),
+            counters: Arc::default(),
             heard: false,
             since: self.clock.now(),
             detached: false,
@@ -221,6 +224,7 @@ impl Core {
             let mut subsystem = controller.subsystem.state();
             let mut state = controller.state();
             state.queues.remove(&queue.qid);
+            state.past_io += &[&*queue.counters].into_iter().collect();
             if state.queues.is_empty() {
                 subsystem.controllers.remove(&controller.id);
             }

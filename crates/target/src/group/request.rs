@@ -1,5 +1,6 @@
 //! The life of a request: received, given memory, fetched, executed, answered, freed.
 
+use std::mem;
 use std::sync::atomic::Ordering;
 
 use longbus_block::{LeaseEnd, OpKind};
@@ -7,6 +8,7 @@ use longbus_wire::log::ErrorEntry;
 use longbus_wire::{Command, Completion, Direction, Status};
 
 use super::{Action, Core, Message, Stage, Step};
+use crate::model::Counters;
 use crate::transport::{Leases, Payload, QueueId, RequestId};
 
 /// How a command ended. Its result dwords, if it has any, are in its slot already.
@@ -35,7 +37,7 @@ impl Core {
         (slot.queue, slot.position) = (queue_id, queue.requests.len());
         (slot.command, slot.completion) = (*command, Completion::default());
         (slot.step, slot.durable, slot.started, slot.doom) = (Step::Admin, false, false, None);
-        slot.since = self.clock.now();
+        (slot.since, slot.arrived_ns) = (self.clock.now(), self.clock.instant_ns());
         queue.requests.push(id);
         if let Err(status) = self.start(id, payload) {
             self.complete(id, Err(status));
@@ -55,6 +57,7 @@ impl Core {
         };
         let slot = &mut self.slots[id];
         let direction = slot.command.direction(len);
+        slot.leases = leases;
         slot.len = if direction == Direction::None { 0 } else { len };
         if slot.command.flags & Command::FLAG_FUSED != 0
             || slot.len > self.shared.options.max_transfer_bytes
@@ -71,16 +74,35 @@ impl Core {
         if self.queues[slot.queue.index as usize].qid != 0 && slot.command.fctype().is_none() {
             self.prepare_io(id)?;
         }
-        if direction == Direction::None {
-            self.execute(id);
-        } else if in_capsule.is_empty() {
-            if !self.borrow(id, leases) {
-                self.find_buffers(id, in_capsule);
-            }
-        } else if !self.write_now(id, in_capsule) {
-            self.find_buffers(id, in_capsule);
+        if !self.throttle(id, in_capsule) {
+            self.proceed(id, in_capsule);
         }
         Ok(())
+    }
+
+    /// Finds memory for a request's data, or runs it if it needs none.
+    #[inline]
+    pub(super) fn proceed(&mut self, id: RequestId, in_capsule: &[u8]) {
+        if self.slots[id].len == 0 {
+            return self.execute(id);
+        }
+        let served =
+            if in_capsule.is_empty() { self.borrow(id) } else { self.write_now(id, in_capsule) };
+        if !served {
+            self.find_buffers(id, in_capsule);
+        }
+    }
+
+    /// Takes a parked request on to `next`, with the data that came in its capsule.
+    pub(super) fn unpark(&mut self, id: RequestId, next: fn(&mut Self, RequestId, &[u8])) {
+        let slot = &mut self.slots[id];
+        let stash = mem::take(&mut slot.stash);
+        slot.stage = Stage::Received;
+        next(self, id, &stash);
+        // Unless it has been parked again, it keeps the room for next time.
+        if self.slots[id].stash.is_empty() {
+            self.slots[id].stash = stash;
+        }
     }
 
     /// The request has its buffers. `in_capsule` is its data, if that came with it.
@@ -138,9 +160,7 @@ impl Core {
             self.record_failure(id, status);
         }
         if outcome.is_err() || !has_data {
-            self.let_go(id);
-        } else if self.slots[id].lease.is_none() {
-            self.unbind(id);
+            self.release_memory(id);
         }
     }
 
@@ -164,6 +184,10 @@ impl Core {
     #[inline]
     pub(super) fn completion(&mut self, id: RequestId) -> Completion {
         self.tell_aborter(id);
+        self.count(id);
+        if self.slots[id].lease.is_none() {
+            self.unbind(id);
+        }
         let slot = &self.slots[id];
         let queue = self.queue(slot.queue);
         let mut completion = slot.completion;
@@ -172,10 +196,31 @@ impl Core {
         completion
     }
 
+    /// Adds an I/O command to the counters of its queue and namespace.
+    #[inline]
+    fn count(&self, id: RequestId) {
+        let slot = &self.slots[id];
+        let queue = self.queue(slot.queue);
+        if queue.qid == 0 || slot.command.fctype().is_some() {
+            return;
+        }
+        let (class, latency_ns) =
+            (slot.class(), self.clock.instant_ns().saturating_sub(slot.arrived_ns));
+        let record = |counters: &Counters| match slot.completion.status().is_success() {
+            true => counters.record(class, slot.len, latency_ns),
+            false => counters.errors.add(1),
+        };
+        record(&queue.counters);
+        if let Some(key) = slot.view {
+            record(&self.views[key].namespace.counters[self.index]);
+        }
+    }
+
     #[inline]
     pub fn free(&mut self, id: RequestId) {
         self.tell_aborter(id);
-        self.let_go(id);
+        self.release_memory(id);
+        self.unbind(id);
         let (queue, position) = (self.slots[id].queue, self.slots[id].position);
         let requests = &mut self.queues[queue.index as usize].requests;
         requests.swap_remove(position);
@@ -193,13 +238,11 @@ impl Core {
         }
     }
 
-    /// Gives back the request's memory and namespace.
     #[inline]
-    fn let_go(&mut self, id: RequestId) {
+    fn release_memory(&mut self, id: RequestId) {
         // Nothing is stored when a lease is abandoned, so nothing can have failed.
         let _ = self.end_lease(id, LeaseEnd::Abandon);
         self.release_buffers(id);
-        self.unbind(id);
     }
 
     /// The request's queue has closed while the request may still change the disk.
@@ -217,7 +260,7 @@ impl Core {
         let slot = &mut self.slots[id];
         match slot.stage {
             _ if slot.started => return false,
-            Stage::AwaitingBuffers | Stage::Blocked | Stage::AwaitingEvent => {
+            Stage::Throttled | Stage::AwaitingBuffers | Stage::Blocked | Stage::AwaitingEvent => {
                 self.complete(id, Err(status));
             }
             Stage::Fetching => {

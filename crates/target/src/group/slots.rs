@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use longbus_block::OpKind;
 use longbus_memory::{Buffers, Lease};
+use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion, Status};
 
 use super::small;
-use crate::transport::{QueueId, RequestId};
+use crate::model::{Barrier, Class, Need};
+use crate::transport::{Leases, QueueId, RequestId};
 
 /// Where a request is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,6 +19,8 @@ pub(crate) enum Stage {
     Free,
     /// The core is at work on it.
     Received,
+    /// Its namespace is over a rate limit.
+    Throttled,
     AwaitingBuffers,
     /// The transport holds it.
     Fetching,
@@ -64,12 +68,18 @@ pub(crate) struct Slot {
     pub completion: Completion,
     /// When it came, or when the transport got it.
     pub since: Duration,
+    /// When it came, by the fine clock.
+    pub arrived_ns: u64,
+    pub leases: Leases,
     /// The length of the data.
     pub len: u32,
     /// Where the command's range starts on the disk.
     pub offset_bytes: u64,
     /// The namespace that it keeps open.
     pub view: Option<usize>,
+    pub need: Need,
+    /// Whoever waits for it to leave the backend.
+    pub barriers: Vec<Barrier>,
     pub data: Buffers,
     /// What Compare reads from the disk.
     pub scratch: Buffers,
@@ -86,10 +96,28 @@ pub(crate) struct Slot {
     pub started: bool,
     /// It counts in its namespace's `orphans`.
     pub orphan: bool,
-    /// It gets this status, unexecuted, when the transport gives it back.
+    /// It gets this status instead of going on, when its transport or backend gives it back.
     pub doom: Option<Status>,
     /// The Abort that waits for that, with its group.
     pub aborter: Option<(usize, RequestId)>,
+}
+
+impl Slot {
+    /// Makes it wait at `stage`, with any data that came in its capsule.
+    pub fn park(&mut self, stage: Stage, in_capsule: &[u8]) {
+        self.stage = stage;
+        self.stash.clear();
+        self.stash.extend_from_slice(in_capsule);
+    }
+
+    #[inline]
+    pub fn class(&self) -> Class {
+        match self.command.opcode {
+            nvm::READ | nvm::COMPARE => Class::Read,
+            nvm::WRITE => Class::Write,
+            _ => Class::Other,
+        }
+    }
 }
 
 /// Grows to the most requests that were ever in flight. The slot freed last is used first, with

@@ -1,6 +1,6 @@
 //! Namespaces as one thread uses them. Each is opened at its first command there.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use longbus_wire::Status;
 use slab::Slab;
 
 use super::{Core, Stage};
-use crate::model::{Barrier, Namespace, Subsystem};
-use crate::transport::RequestId;
+use crate::model::{Barrier, Namespace, Need, Rights};
+use crate::transport::{QueueId, RequestId};
 
 pub(crate) struct View {
     pub channel: Box<dyn Channel>,
@@ -21,22 +21,29 @@ pub(crate) struct View {
     pub blocks: u64,
     /// Requests that are bound to it.
     users: usize,
-    /// Of those, the ones that only send what they read. A slow host holds up no removal.
-    pub lent_for_reading: usize,
     /// Buffers of requests that are in the backend or blocked before it.
     pub buffers_held: usize,
+    /// Requests in [`Stage::Throttled`], oldest first, among some that have left it.
+    pub throttled: VecDeque<RequestId>,
     /// It is out of the index, and goes with its last user.
     retired: bool,
-    barrier: Option<Barrier>,
-    /// Keeps the address in its key from being reused.
-    subsystem: Arc<Subsystem>,
+}
+
+/// What a queue has learnt of a namespace. It holds until the namespace is refreshed.
+#[derive(Clone, Copy)]
+pub(crate) struct Grant {
+    nsid: u32,
+    view: usize,
+    rights: Rights,
 }
 
 #[derive(Default)]
 pub(crate) struct Views {
     all: Slab<View>,
-    /// By the subsystem's address and the namespace identifier.
-    index: HashMap<(usize, u32), usize>,
+    /// By the address of the namespace, which the view keeps from being reused.
+    index: HashMap<usize, usize>,
+    /// Those that have throttled requests.
+    pub throttling: Vec<usize>,
 }
 
 impl Views {
@@ -44,16 +51,15 @@ impl Views {
         *self = Self::default();
     }
 
-    /// Lets a removal go on once a retired view can no longer change the disk.
-    fn settle(&mut self, key: usize) {
-        let view = &mut self.all[key];
-        if view.users == 0 {
-            // The backend must be closed by the time that the control call returns.
-            let barrier = view.barrier.take();
+    pub fn find(&self, namespace: &Arc<Namespace>) -> Option<usize> {
+        self.index.get(&Arc::as_ptr(namespace).addr()).copied()
+    }
+
+    #[inline]
+    fn close_if_unused(&mut self, key: usize) {
+        if self.all[key].retired && self.all[key].users == 0 {
+            self.throttling.retain(|&other| other != key);
             self.all.remove(key);
-            drop(barrier);
-        } else if view.users == view.lent_for_reading {
-            view.barrier = None;
         }
     }
 }
@@ -74,21 +80,21 @@ impl IndexMut<usize> for Views {
     }
 }
 
-fn index_key(subsystem: &Arc<Subsystem>, nsid: u32) -> (usize, u32) {
-    (Arc::as_ptr(subsystem).addr(), nsid)
-}
-
 impl Core {
     /// Binds a request to a namespace of its controller, which stays open for it.
     #[inline]
-    pub(super) fn bind(&mut self, id: RequestId, nsid: u32) -> Result<usize, Status> {
-        let key = match self.queue(self.slots[id].queue).last_view {
-            Some((last, key)) if last == nsid => key,
-            _ => self.find_view(id, nsid)?,
+    pub(crate) fn bind(&mut self, id: RequestId, nsid: u32, need: Need) -> Result<usize, Status> {
+        let queue = self.slots[id].queue;
+        let grants = &self.queue(queue).grants;
+        let grant = match grants.binary_search_by_key(&nsid, |grant| grant.nsid) {
+            Ok(found) => grants[found],
+            Err(place) => self.grant(queue, nsid, place)?,
         };
-        self.views[key].users += 1;
-        self.slots[id].view = Some(key);
-        Ok(key)
+        grant.rights.check(need)?;
+        self.views[grant.view].users += 1;
+        let slot = &mut self.slots[id];
+        (slot.view, slot.need) = (Some(grant.view), need);
+        Ok(grant.view)
     }
 
     #[inline]
@@ -101,66 +107,83 @@ impl Core {
             view.namespace.orphans.fetch_sub(1, Ordering::Release);
         }
         view.users -= 1;
-        if view.retired {
-            self.views.settle(key);
-        }
-    }
-
-    fn find_view(&mut self, id: RequestId, nsid: u32) -> Result<usize, Status> {
-        let queue = self.slots[id].queue;
-        let controller = self.queue(queue).controller.as_ref();
-        let subsystem = &controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?.subsystem;
-        let key = match self.views.index.get(&index_key(subsystem, nsid)) {
-            Some(&key) => key,
-            None => self.open_view(subsystem.clone(), nsid)?,
-        };
-        self.queue_mut(queue).last_view = Some((nsid, key));
-        Ok(key)
+        // The backend must be closed by the time that its removal returns.
+        self.views.close_if_unused(key);
+        slot.barriers.clear();
     }
 
     #[cold]
-    fn open_view(&mut self, subsystem: Arc<Subsystem>, nsid: u32) -> Result<usize, Status> {
-        let namespace = subsystem.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?;
-        let info = &namespace.info;
+    fn grant(&mut self, queue: QueueId, nsid: u32, place: usize) -> Result<Grant, Status> {
+        let controller = self.queue(queue).controller.as_ref();
+        let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
+        let namespace = controller.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?;
+        let rights = controller.rights(&namespace);
+        let view = self.views.find(&namespace).map_or_else(|| self.open_view(namespace), Ok)?;
+        let grant = Grant { nsid, view, rights };
+        self.queue_mut(queue).grants.insert(place, grant);
+        Ok(grant)
+    }
+
+    fn open_view(&mut self, namespace: Arc<Namespace>) -> Result<usize, Status> {
         let channel = namespace.backend.clone().open(&mut self.io).map_err(|error| {
-            self.warn(format_args!("cannot use {}: {error}", info.description));
+            self.warn(format_args!("cannot use {}: {error}", namespace.info.description));
             Status::NAMESPACE_NOT_READY
         })?;
-        let block_shift = info.block_bytes.trailing_zeros();
-        self.views.index.insert(index_key(&subsystem, nsid), self.views.all.vacant_key());
+        self.views.index.insert(Arc::as_ptr(&namespace).addr(), self.views.all.vacant_key());
         Ok(self.views.all.insert(View {
             channel,
-            block_shift,
-            blocks: info.size_bytes >> block_shift,
+            block_shift: namespace.info.block_bytes.trailing_zeros(),
+            blocks: namespace.blocks(),
             namespace,
             users: 0,
-            lent_for_reading: 0,
             buffers_held: 0,
+            throttled: VecDeque::new(),
             retired: false,
-            barrier: None,
-            subsystem,
         }))
     }
 
-    /// Stops using a namespace, and holds `barrier` until nothing here can change it.
-    pub(super) fn retire(&mut self, namespace: Arc<Namespace>, barrier: Barrier) {
-        let mut views = self.views.all.iter_mut();
-        let found =
-            views.find(|(_, view)| !view.retired && Arc::ptr_eq(&view.namespace, &namespace));
-        let nsid = namespace.nsid;
-        drop(namespace);
-        let Some((key, view)) = found else { return };
-        self.views.index.remove(&index_key(&view.subsystem, nsid));
+    /// Forgets what was known of a namespace, and stops the requests that are no longer allowed.
+    /// Those that are in its backend hold `barrier`.
+    pub(super) fn refresh(&mut self, namespace: &Arc<Namespace>, barrier: &Barrier) {
+        let Some(key) = self.views.find(namespace) else { return };
+        self.views[key].blocks = namespace.blocks();
         for (_, queue) in &mut self.queues {
-            queue.last_view.take_if(|(_, last)| *last == key);
+            queue.grants.retain(|grant| grant.view != key);
         }
-        let bound = self.slots.in_use().filter(|(_, slot)| slot.view == Some(key));
-        for id in bound.map(|(id, _)| id).collect::<Vec<_>>() {
-            if !self.cancel(id, Status::INVALID_NAMESPACE) && self.slots.is(id, Stage::Blocked) {
-                self.complete(id, Err(Status::INVALID_NAMESPACE));
+        for id in self.users_of(key) {
+            let slot = &self.slots[id];
+            let controller = self.queue(slot.queue).controller.as_ref();
+            if let Some(Err(status)) = controller.map(|of| of.rights(namespace).check(slot.need)) {
+                self.stop(id, status, barrier);
             }
         }
-        (self.views[key].retired, self.views[key].barrier) = (true, Some(barrier));
-        self.views.settle(key);
+        if namespace.policy().removed {
+            self.views.index.remove(&Arc::as_ptr(namespace).addr());
+            self.views[key].retired = true;
+            self.views.close_if_unused(key);
+        }
+    }
+
+    /// The requests that are bound to a view.
+    pub(super) fn users_of(&self, key: usize) -> Vec<RequestId> {
+        let bound = self.slots.in_use().filter(|(_, slot)| slot.view == Some(key));
+        bound.map(|(id, _)| id).take(self.views[key].users).collect()
+    }
+
+    /// Keeps a request from starting another operation.
+    fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
+        if !self.cancel(id, status) && self.slots.is(id, Stage::Blocked) {
+            self.complete(id, Err(status));
+        }
+        let slot = &mut self.slots[id];
+        match slot.stage {
+            // A lease keeps its own memory alive, so a slow host holds nothing up.
+            Stage::Responding if slot.lease.is_none() => self.unbind(id),
+            Stage::Executing | Stage::Fetching if slot.view.is_some() => {
+                slot.doom = Some(status);
+                slot.barriers.push(barrier.clone());
+            }
+            _ => {}
+        }
     }
 }

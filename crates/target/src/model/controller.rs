@@ -1,6 +1,7 @@
 //! One host's association with a subsystem.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -8,7 +9,7 @@ use longbus_wire::fabrics::{cc, csts};
 use longbus_wire::feature::notice;
 use longbus_wire::log::{ErrorEntry, lid};
 
-use super::{Barrier, Port, Shared, Subsystem, lock};
+use super::{Barrier, Counters, IoTotals, Port, Shared, Subsystem, lock};
 use crate::group::Message;
 use crate::transport::QueueId;
 
@@ -55,6 +56,14 @@ pub(crate) struct QueueRef {
     pub queue: QueueId,
 }
 
+/// A queue, as its controller knows it.
+pub(crate) struct Joined {
+    pub at: QueueRef,
+    pub peer: SocketAddr,
+    pub port: Arc<Port>,
+    pub counters: Arc<Counters>,
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Shutdown {
     #[default]
@@ -67,13 +76,16 @@ pub(crate) enum Shutdown {
 #[derive(Clone, Copy)]
 pub(crate) enum Notice {
     Namespace(u32),
+    Ana,
     Discovery,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     /// By queue identifier. Each stays until its requests have drained.
-    pub queues: BTreeMap<u16, QueueRef>,
+    pub queues: BTreeMap<u16, Joined>,
+    /// The I/O of the queues that have gone.
+    pub past_io: IoTotals,
     /// The association is over, and no queue may join it.
     pub ended: bool,
     pub cc: u32,
@@ -161,11 +173,12 @@ impl Controller {
                 state.events.changed_namespaces.insert(nsid);
                 notice::NAMESPACES_CHANGED
             }
+            Notice::Ana => notice::ANA_CHANGED,
             Notice::Discovery => notice::DISCOVERY_CHANGED,
         };
         let due = bit & state.events.enabled & !state.events.masked & !state.events.pending;
         state.events.pending |= due;
-        state.queues.get(&0).copied().filter(|_| due != 0)
+        state.queues.get(&0).map(|admin| admin.at).filter(|_| due != 0)
     }
 
     /// Ends the association, holding `barrier` until all its queues have drained.
@@ -176,7 +189,7 @@ impl Controller {
 
     /// Closes the queues from identifier `first` up.
     pub(crate) fn close_queues(&self, shared: &Shared, first: u16, barrier: Option<&Barrier>) {
-        for (_, at) in self.state().queues.range(first..) {
+        for (_, Joined { at, .. }) in self.state().queues.range(first..) {
             shared.send(at.group, Message::Close(at.queue, barrier.cloned()));
         }
     }
@@ -217,7 +230,8 @@ impl State {
 
 impl Events {
     /// Each notice's bit, the code that its event carries, and the log page that explains it.
-    const KINDS: [(u32, u8, u8); 2] = [
+    const KINDS: [(u32, u8, u8); 3] = [
+        (notice::ANA_CHANGED, 0x03, lid::ANA),
         (notice::NAMESPACES_CHANGED, 0x00, lid::CHANGED_NAMESPACES),
         (notice::DISCOVERY_CHANGED, 0xf0, lid::DISCOVERY),
     ];

@@ -1,49 +1,56 @@
 //! A backend with its place in a subsystem.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
+
+use super::{Counters, IoTotals, Throttle, lock};
 
 pub(crate) struct Namespace {
     pub nsid: u32,
     pub uuid: Uuid,
     pub nguid: [u8; 16],
+    pub eui64: Option<[u8; 8]>,
+    pub ana_group: u32,
     pub backend: Arc<dyn Backend>,
+    /// As it was when the namespace was added. The size is in `size_bytes`.
     pub info: Info,
+    pub size_bytes: AtomicU64,
     /// Changes that are still in the backend although their queue has closed. Their host will
     /// send them again and go on, so no other change may start until they have landed.
     pub orphans: AtomicUsize,
     /// One set for each poll group.
     pub counters: Box<[Counters]>,
+    pub throttle: Throttle,
+    pub policy: Mutex<Policy>,
+}
+
+/// Who may use a namespace. Poll groups keep what follows from it until they are told to refresh.
+#[derive(Default)]
+pub(crate) struct Policy {
+    /// The only hosts that see it, if not all do.
+    pub hosts: Option<BTreeSet<String>>,
+    /// Its subsystem no longer has it.
+    pub removed: bool,
 }
 
 impl Namespace {
-    /// One counter's sum over all groups.
-    pub fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {
-        self.counters.iter().map(|group| counter(group).0.load(Ordering::Relaxed)).sum()
+    pub fn policy(&self) -> MutexGuard<'_, Policy> {
+        lock(&self.policy)
     }
-}
 
-/// Commands that one poll group completed.
-#[derive(Default)]
-#[repr(align(64))]
-pub(crate) struct Counters {
-    pub reads: Counter,
-    pub read_bytes: Counter,
-    pub writes: Counter,
-    pub written_bytes: Counter,
-    pub media_errors: Counter,
-}
+    pub fn blocks(&self) -> u64 {
+        self.size_bytes.load(Ordering::Relaxed) / u64::from(self.info.block_bytes)
+    }
 
-/// A number that one thread adds to and any may read.
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
+    pub fn totals(&self) -> IoTotals {
+        self.counters.iter().collect()
+    }
 
-impl Counter {
-    #[inline]
-    pub fn add(&self, amount: u64) {
-        self.0.store(self.0.load(Ordering::Relaxed).wrapping_add(amount), Ordering::Relaxed);
+    pub fn is_visible_to(&self, host_nqn: &str) -> bool {
+        self.policy().hosts.as_ref().is_none_or(|hosts| hosts.contains(host_nqn))
     }
 }

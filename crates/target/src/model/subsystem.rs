@@ -1,29 +1,40 @@
 //! A named set of namespaces, and who may reach it where.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
+use longbus_wire::identify::nidt;
 use uuid::Uuid;
 
-use super::{Controller, Namespace, lock};
-use crate::SubsystemOptions;
+use super::{AnaStates, Controller, Namespace, lock};
+use crate::{Error, MAX_NAMESPACES, SubsystemOptions};
 
 /// Higher controller identifiers are reserved.
-const LAST_CONTROLLER_ID: u16 = 0xffef;
+pub(crate) const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
 
 pub(crate) struct Subsystem {
     pub nqn: String,
     pub serial: String,
     pub model: String,
+    pub max_namespaces: u32,
+    pub ana_reporting: bool,
+    pub controller_ids: RangeInclusive<u16>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
     pub namespaces: BTreeMap<u32, Arc<Namespace>>,
-    pub listeners: BTreeSet<Address>,
+    /// The UUIDs, NGUIDs and EUI-64s of those, each after its descriptor's type.
+    identifiers: BTreeSet<(u8, u128)>,
+    /// The ANA group and identifier of each namespace whose storage cannot be reached.
+    pub unreachable: BTreeSet<(u32, u32)>,
+    /// Counts changes to the ANA log.
+    pub ana_changes: u64,
+    pub listeners: BTreeMap<Address, AnaStates>,
     pub hosts: BTreeSet<String>,
     pub allow_any_host: bool,
     /// Each stays until its last queue has gone.
@@ -41,6 +52,9 @@ impl Subsystem {
             nqn: nqn.to_owned(),
             serial: options.serial.clone().unwrap_or_else(derived_serial),
             model: options.model.clone().unwrap_or_else(|| "Longbus".to_owned()),
+            max_namespaces: options.max_namespaces.unwrap_or(MAX_NAMESPACES),
+            ana_reporting: options.ana_reporting,
+            controller_ids: options.controller_ids.clone().unwrap_or(CONTROLLER_IDS),
             state: Mutex::new(State { allow_any_host: options.allow_any_host, ..State::default() }),
         }
     }
@@ -57,6 +71,23 @@ impl Subsystem {
         self.state().controllers.values().cloned().collect()
     }
 
+    pub fn check_identifier(&self, kind: &str, value: u32) -> Result<(), Error> {
+        let Self { nqn, max_namespaces, .. } = self;
+        match (1..=*max_namespaces).contains(&value) {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!(
+                "{kind} {value} is not from 1 to {max_namespaces} in {nqn:?}"
+            ))),
+        }
+    }
+
+    /// Notes a change to the ANA log. Returns the namespaces, to be refreshed.
+    pub fn ana_changed(&self) -> Vec<Arc<Namespace>> {
+        let mut state = self.state();
+        state.ana_changes += 1;
+        state.namespaces.values().cloned().collect()
+    }
+
     pub fn namespace(&self, nsid: u32) -> Option<Arc<Namespace>> {
         self.state().namespaces.get(&nsid).cloned()
     }
@@ -67,11 +98,44 @@ impl State {
         self.allow_any_host || self.hosts.contains(host_nqn)
     }
 
+    pub fn free_nsid(&self) -> u32 {
+        match self.namespaces.last_key_value() {
+            Some((&last, _)) if last as usize == self.namespaces.len() => last + 1,
+            _ => (1..).find(|nsid| !self.namespaces.contains_key(nsid)).unwrap_or_default(),
+        }
+    }
+
+    pub fn has_identifier_of(&self, namespace: &Namespace) -> bool {
+        identifiers(namespace).any(|identifier| self.identifiers.contains(&identifier))
+    }
+
+    pub fn insert_namespace(&mut self, namespace: Arc<Namespace>) {
+        self.ana_changes += 1;
+        self.identifiers.extend(identifiers(&namespace));
+        self.namespaces.insert(namespace.nsid, namespace);
+    }
+
+    pub fn remove_namespace(&mut self, nsid: u32) -> Option<Arc<Namespace>> {
+        let namespace = self.namespaces.remove(&nsid)?;
+        self.ana_changes += 1;
+        self.unreachable.remove(&(namespace.ana_group, nsid));
+        for identifier in identifiers(&namespace) {
+            self.identifiers.remove(&identifier);
+        }
+        Some(namespace)
+    }
+
     /// Identifiers go round, so that a host does not meet one that it still thinks is in use.
-    pub fn free_controller_id(&mut self) -> Option<u16> {
-        let last = self.last_controller_id;
-        let mut ids = (last + 1..=LAST_CONTROLLER_ID).chain(1..=last);
+    pub fn free_controller_id(&mut self, range: &RangeInclusive<u16>) -> Option<u16> {
+        let next = (self.last_controller_id + 1).max(*range.start());
+        let mut ids = (next..=*range.end()).chain(*range.start()..next);
         self.last_controller_id = ids.find(|id| !self.controllers.contains_key(id))?;
         Some(self.last_controller_id)
     }
+}
+
+fn identifiers(namespace: &Namespace) -> impl Iterator<Item = (u8, u128)> {
+    let eui64 = namespace.eui64.map(|bytes| (nidt::EUI64, u64::from_be_bytes(bytes).into()));
+    let nguid = (nidt::NGUID, u128::from_be_bytes(namespace.nguid));
+    [(nidt::UUID, namespace.uuid.as_u128()), nguid].into_iter().chain(eui64)
 }

@@ -24,9 +24,10 @@ pub enum Payload<'a> {
 }
 
 /// When the transport can use a backend's own memory in place of the pool's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Leases {
     /// Never: for example because it must digest what it sends.
+    #[default]
     Never,
     /// For reads.
     Reads,

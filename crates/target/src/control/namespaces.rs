@@ -1,0 +1,181 @@
+//! Control calls about namespaces.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use longbus_block::{Backend, Info};
+
+use super::subsystems::{check_name, vetoed};
+use crate::model::{Barrier, Counters, Namespace, Notice, Policy, Subsystem, Throttle, lock};
+use crate::{Error, NamespaceOptions, RateLimits, Target};
+
+impl Target {
+    /// Serves `backend` in a subsystem, and returns its namespace identifier.
+    pub fn add_namespace(
+        &self,
+        nqn: &str,
+        backend: Arc<dyn Backend>,
+        options: &NamespaceOptions,
+    ) -> Result<u32, Error> {
+        let info = backend.info();
+        let uuid = options.uuid.unwrap_or(info.uuid);
+        let (nguid, eui64) = (options.nguid.unwrap_or(uuid.into_bytes()), options.eui64);
+        check_geometry(&info)?;
+        if uuid.is_nil() || nguid == [0; 16] || eui64 == Some([0; 8]) {
+            return Err(Error::Invalid(
+                "a namespace's UUID, NGUID and EUI-64 must not be zero".into(),
+            ));
+        }
+        let config = lock(&self.shared.config);
+        let subsystem = config.subsystem(nqn)?;
+        let mut state = subsystem.state();
+        let nsid = options.nsid.unwrap_or_else(|| state.free_nsid());
+        let ana_group = options.ana_group.unwrap_or(nsid);
+        subsystem.check_identifier("namespace identifier", nsid)?;
+        subsystem.check_identifier("ANA group", ana_group)?;
+        if state.namespaces.contains_key(&nsid) {
+            return Err(Error::Exists(format!("namespace {nsid} in {nqn:?}")));
+        }
+        let namespace = Namespace {
+            nsid,
+            uuid,
+            nguid,
+            eui64,
+            ana_group,
+            backend,
+            size_bytes: info.size_bytes.into(),
+            info,
+            orphans: 0.into(),
+            counters: self.shared.groups.iter().map(|_| Counters::default()).collect(),
+            throttle: Throttle::default(),
+            policy: Policy { hosts: options.hosts.clone(), ..Policy::default() }.into(),
+        };
+        if state.has_identifier_of(&namespace) {
+            return Err(Error::Exists(format!(
+                "namespace with the UUID, NGUID or EUI-64 of {uuid} in {nqn:?}; give each its own"
+            )));
+        }
+        for driver in config.transports.values() {
+            driver.transport.check_namespace(nqn, nsid, &namespace.info).map_err(vetoed(driver))?;
+        }
+        let namespace = Arc::new(namespace);
+        state.insert_namespace(namespace.clone());
+        drop(state);
+        self.namespace_changed(&subsystem, &namespace);
+        Ok(nsid)
+    }
+
+    /// Removes a namespace, and flushes its disk. Commands that have not reached it fail.
+    pub fn remove_namespace(&self, nqn: &str, nsid: u32) -> Result<(), Error> {
+        let subsystem = self.subsystem(nqn)?;
+        let namespace = subsystem.state().remove_namespace(nsid);
+        let namespace = namespace.ok_or_else(|| no_namespace(nqn, nsid))?;
+        self.namespace_changed(&subsystem, &namespace);
+        self.retire(nqn, vec![namespace]);
+        Ok(())
+    }
+
+    /// Takes a namespace's size from its backend again, tells hosts of a change, and returns it.
+    pub fn resize_namespace(&self, nqn: &str, nsid: u32) -> Result<u64, Error> {
+        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
+        let info = namespace.backend.info();
+        check_geometry(&info)?;
+        if namespace.size_bytes.swap(info.size_bytes, Ordering::Relaxed) != info.size_bytes {
+            self.shared.refresh(std::slice::from_ref(&namespace));
+            self.namespace_changed(&subsystem, &namespace);
+        }
+        Ok(info.size_bytes)
+    }
+
+    /// Limits the rate of a namespace's I/O. Commands over the limit wait.
+    pub fn set_limits(&self, nqn: &str, nsid: u32, limits: RateLimits) -> Result<(), Error> {
+        self.namespace(nqn, nsid)?.1.throttle.set(limits);
+        Ok(())
+    }
+
+    /// Shows or hides, for one host, a namespace that was added with [`NamespaceOptions::hosts`].
+    pub fn show_namespace(
+        &self,
+        nqn: &str,
+        nsid: u32,
+        host_nqn: &str,
+        visible: bool,
+    ) -> Result<(), Error> {
+        check_name("host", host_nqn)?;
+        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
+        let changed = match &mut namespace.policy().hosts {
+            Some(hosts) if visible => hosts.insert(host_nqn.to_owned()),
+            Some(hosts) => hosts.remove(host_nqn),
+            None => {
+                return Err(Error::Invalid(format!(
+                    "every host sees namespace {nsid} of {nqn:?}; add it again with a list of hosts"
+                )));
+            }
+        };
+        if changed {
+            self.shared.refresh(&[namespace]);
+            self.shared.announce(&subsystem, Notice::Namespace(nsid), |to| to.host_nqn == host_nqn);
+        }
+        Ok(())
+    }
+
+    /// Says whether a namespace's storage can be reached. While it cannot, its ANA group is
+    /// inaccessible on every listener. This does not wait for the commands that are stuck there.
+    pub fn set_reachable(&self, nqn: &str, nsid: u32, reachable: bool) -> Result<(), Error> {
+        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
+        let (mut state, key) = (subsystem.state(), (namespace.ana_group, nsid));
+        let changed =
+            if reachable { state.unreachable.remove(&key) } else { state.unreachable.insert(key) };
+        drop(state);
+        if changed && subsystem.ana_reporting {
+            let namespaces = subsystem.ana_changed();
+            // Hosts that are told of a working path must find it so. Nothing is held up then.
+            match reachable {
+                true => self.shared.refresh(&namespaces),
+                false => self.shared.start_refresh(&namespaces, &Barrier::new(|| ())),
+            }
+            self.shared.announce(&subsystem, Notice::Ana, |_| true);
+        }
+        Ok(())
+    }
+
+    fn namespace(&self, nqn: &str, nsid: u32) -> Result<(Arc<Subsystem>, Arc<Namespace>), Error> {
+        let subsystem = self.subsystem(nqn)?;
+        let namespace = subsystem.namespace(nsid).ok_or_else(|| no_namespace(nqn, nsid))?;
+        Ok((subsystem, namespace))
+    }
+
+    fn namespace_changed(&self, subsystem: &Subsystem, namespace: &Namespace) {
+        let notice = Notice::Namespace(namespace.nsid);
+        self.shared.announce(subsystem, notice, |to| namespace.is_visible_to(&to.host_nqn));
+    }
+
+    /// Waits until no poll group uses namespaces that their subsystem no longer has.
+    pub(super) fn retire(&self, nqn: &str, namespaces: Vec<Arc<Namespace>>) {
+        namespaces.iter().for_each(|namespace| namespace.policy().removed = true);
+        self.shared.refresh(&namespaces);
+        for namespace in namespaces {
+            if let Err(error) = super::flush(&namespace) {
+                tracing::error!("{error}");
+            }
+            for driver in lock(&self.shared.config).transports.values() {
+                driver.transport.namespace_removed(nqn, namespace.nsid);
+            }
+        }
+    }
+}
+
+fn no_namespace(nqn: &str, nsid: u32) -> Error {
+    Error::NotFound(format!("namespace {nsid} in {nqn:?}"))
+}
+
+fn check_geometry(info: &Info) -> Result<(), Error> {
+    let Info { description, size_bytes, block_bytes, .. } = info;
+    if matches!(block_bytes, 512 | 4096) && *size_bytes >= u64::from(*block_bytes) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{description} has {size_bytes} bytes in blocks of {block_bytes}; it needs at least one \
+         block, of 512 or 4096 bytes"
+    )))
+}
