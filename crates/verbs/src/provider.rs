@@ -4,7 +4,7 @@
 //! - objects passed to a provider are its own (downcast them through `Any`), of the same device
 //!   and, where both have one, the same domain;
 //! - an object is dropped only after everything made from it or with it;
-//! - no queue is posted to beyond its granted [`Capacity`], a send queue's entry counting as used
+//! - no queue is posted to beyond the [`Capacity`] asked for, a send queue's entry counting as used
 //!   until its own or a later completion has been polled;
 //! - requests suit their transport, and sizes and settings lie within the device's attributes;
 //! - one thread at a time posts to a queue, and one at a time polls or arms a completion queue.
@@ -141,8 +141,6 @@ pub trait CompletionQueue: Any + AsFd + Send + Sync {
 pub trait SharedQueue: Any + Send + Sync {
     /// What [`Subject::Queue`] calls it.
     fn handle(&self) -> usize;
-    /// What was granted: at least what was asked for.
-    fn capacity(&self) -> Capacity;
     /// Raises `Event::SharedQueueLimit` once, when a receive is taken and fewer than `limit` stay.
     fn set_limit(&self, limit: usize) -> Result<()>;
     /// Posts receives.
@@ -174,8 +172,6 @@ pub struct Setup<'a> {
 pub trait QueuePair: Send + Sync {
     /// Its 24-bit number.
     fn number(&self) -> u32;
-    /// What was granted for sending and for receiving: at least what was asked for.
-    fn capacity(&self) -> (Capacity, Capacity);
     /// Its present settings.
     fn query(&self) -> Result<QueuePairAttributes>;
     /// From reset, RC and UC go to `Init` with the remote rights `access`, and UD goes all the way

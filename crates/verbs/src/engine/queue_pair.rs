@@ -16,8 +16,7 @@ use super::{random, refused};
 use crate::event::lock;
 use crate::provider::{self, Piece, Posted, ReceiveRequest, SendRequest, Setup, Target};
 use crate::{
-    Access, Capacity, Error, Gid, Opcode, Peer, QueuePairAttributes, Result, SendFlags, State,
-    Transport,
+    Access, Error, Gid, Opcode, Peer, QueuePairAttributes, Result, SendFlags, State, Transport,
 };
 
 /// More in flight than this only pushes data out of the CPU's cache.
@@ -28,7 +27,6 @@ pub struct QueuePair {
     lane: Arc<Lane>,
     number: u32,
     transport: Transport,
-    capacity: (Capacity, Capacity),
     peer: Mutex<Option<Peer>>,
     groups: Mutex<Vec<IpAddr>>,
 }
@@ -76,9 +74,8 @@ impl QueuePair {
             }
         }
         let (peer, groups) = Default::default();
-        let (number, transport, capacity) =
-            (config.number, setup.transport, (setup.send, setup.receive));
-        Ok(Self { engine, lane, number, transport, capacity, peer, groups })
+        let (number, transport) = (config.number, setup.transport);
+        Ok(Self { engine, lane, number, transport, peer, groups })
     }
 
     /// Changes attributes and walks through `states`. What is owed to the peer is sent first.
@@ -110,10 +107,6 @@ impl Drop for QueuePair {
 impl provider::QueuePair for QueuePair {
     fn number(&self) -> u32 {
         self.number
-    }
-
-    fn capacity(&self) -> (Capacity, Capacity) {
-        self.capacity
     }
 
     fn query(&self) -> Result<QueuePairAttributes> {

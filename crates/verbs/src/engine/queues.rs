@@ -80,7 +80,6 @@ impl provider::CompletionQueue for CompletionQueue {
 pub struct SharedQueue {
     pub lane: Arc<Lane>,
     pub number: u32,
-    capacity: Capacity,
 }
 
 impl SharedQueue {
@@ -91,7 +90,7 @@ impl SharedQueue {
             adapter.host().shared_contexts.insert(number, context);
             Ok::<(), Error>(())
         })?;
-        Ok(Self { lane, number, capacity })
+        Ok(Self { lane, number })
     }
 }
 
@@ -107,10 +106,6 @@ impl Drop for SharedQueue {
 impl provider::SharedQueue for SharedQueue {
     fn handle(&self) -> usize {
         self.number as usize
-    }
-
-    fn capacity(&self) -> Capacity {
-        self.capacity
     }
 
     fn set_limit(&self, limit: usize) -> Result<()> {

@@ -210,6 +210,9 @@ impl<P> SendLedger<P> {
                 if len != 8 || self.unsplit.len() != 1 || at.len < 8 {
                     return Err(Error::LocalLength);
                 }
+                if !at.address.is_multiple_of(8) {
+                    return Err(Error::Invalid("an atomic's address must be a multiple of 8"));
+                }
                 Ok(Target::Atomic { address: at.address, key: at.key, compare_or_add, swap })
             }
             (Operands::Bind { window, memory, part, access }, _) => {

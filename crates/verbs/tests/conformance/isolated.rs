@@ -1,0 +1,96 @@
+//! Tests that change the network. They run one at a time, in a network of their own: in the guest
+//! or in a new namespace, whose interface `VERBS_TEST_INTERFACE` names.
+
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+
+use longbus_verbs::*;
+
+use crate::connections::{established, offer, route};
+use crate::rig::*;
+
+fn interface() -> String {
+    env::var("VERBS_TEST_INTERFACE").expect("these tests need a network of their own")
+}
+
+fn run(program: &str, arguments: &[&str]) {
+    assert!(Command::new(program).args(arguments).status().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs a network of its own"]
+fn an_address_without_a_route_or_a_host_fails_distinctly() {
+    interface();
+    let no_route = Ipv4Addr::new(198, 51, 100, 1);
+    assert_eq!(Device::towards(no_route.into(), &Options::default()), Err(Error::Address));
+    let near = End::<()>::new(Transport::Rc);
+    let device = near.side.domain.device();
+    let resolve = |to: SocketAddr| device.resolve_address(to, Transport::Rc, SOON)?.wait();
+    assert_eq!(resolve((no_route, 1).into()).unwrap_err(), Error::Address);
+    if hardware().is_some() {
+        assert_eq!(resolve(([192, 0, 2, 77], 1).into()).unwrap_err(), Error::Address);
+    } else {
+        let nobody = route(device, ([127, 0, 0, 77], 1).into(), Transport::Rc);
+        let connecting = nobody.connect(&near.pair, &offer(b""), 4 * SOON).unwrap();
+        assert_eq!(connecting.wait().unwrap_err(), Error::Unreachable);
+    }
+}
+
+#[test]
+#[ignore = "needs a network of its own"]
+fn a_wildcard_listener_reports_the_address_that_was_reached() {
+    interface();
+    let options = Options::default();
+    let listener = Listener::bind(([0; 4], 0).into(), Transport::Rc, &options).unwrap();
+    let address = hardware().unwrap_or([127, 0, 0, 5].into());
+    let own = hardware().unwrap_or([0; 4].into());
+    let mut side = Side::<()>::on(&Device::open(own, &options).unwrap());
+    let near = side.build(Transport::Rc, |builder| builder);
+    let to = SocketAddr::new(address, listener.local_address().port());
+    let connecting =
+        route(side.domain.device(), to, Transport::Rc).connect(&near, &offer(b""), SOON);
+    let request = listener.get_request(SOON).wait().unwrap();
+    assert_eq!((request.local_address(), request.device().gid()), (to, address.into()));
+    let far = side.build(Transport::Rc, |builder| builder);
+    let accepting = request.accept(&far, &offer(b""), SOON).unwrap();
+    let _connections = (connecting.unwrap().wait().unwrap(), accepting.wait().unwrap());
+    if hardware().is_none() {
+        let taken = Device::towards(address, &options).unwrap_err();
+        assert!(taken.to_string().contains("one engine per IP address"), "{taken}");
+    }
+}
+
+#[test]
+#[ignore = "needs a network of its own"]
+fn port_changes_are_events() {
+    let device = device();
+    let notifier = device.notify(EventFilter::PORT).unwrap();
+    let steps = [
+        ("down", Event::PortDown(1), PortState::Down),
+        ("up", Event::PortUp(1), PortState::Active),
+    ];
+    for (change, event, state) in steps {
+        run("ip", &["link", "set", &interface(), change]);
+        while notifier.wait(SOON).unwrap() != event {}
+        assert_eq!(device.port().unwrap().state, state);
+    }
+}
+
+#[test]
+#[ignore = "deletes the Soft-RoCE device"]
+fn removing_the_hardware_is_an_event_and_every_buffer_comes_back() {
+    interface();
+    let [(mut near, mut connection), _far] = established(&offer(b""), &offer(b""));
+    let notifier = near.pair.notify(EventFilter::FATAL).unwrap();
+    near.receive(7, 8);
+    let name = near.side.domain.device().attributes().name.clone();
+    let removal = std::thread::spawn(move || run("rdma", &["link", "delete", &name]));
+    assert_eq!(connection.wait_event(SOON), Ok(ConnectionEvent::DeviceRemoved));
+    assert_eq!(notifier.wait(SOON), Ok(Event::DeviceFatal));
+    drop((connection, near.pair));
+    let done = near.side.next();
+    assert_eq!((done.id, done.status), (7, Err(Error::Flushed)));
+    drop((near.side, _far));
+    removal.join().unwrap();
+}
