@@ -1,6 +1,7 @@
 //! The `longbus` command.
 
 mod discover;
+mod frames;
 mod identify;
 mod perf;
 mod rdma;
@@ -27,6 +28,7 @@ enum Command {
     Identify(identify::Args),
     Perf(perf::Args),
     Rdma(rdma::Args),
+    Frames(frames::Args),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         Command::Identify(args) => identify::run(&args),
         Command::Perf(args) => perf::run(&args),
         Command::Rdma(args) => rdma::run(args),
+        Command::Frames(args) => frames::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
