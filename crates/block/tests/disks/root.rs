@@ -15,7 +15,7 @@ use longbus_block::{Error, OpKind};
 use tempfile::TempDir;
 
 use crate::rig::{MIB, Rig, check_against_model, check_racing_neighbours, create, open};
-use crate::{IN_MEMORY, ON_DISK, image};
+use crate::{IN_MEMORY, ON_DISK, image, memory};
 
 fn run(words: &str, paths: &[&Path]) -> String {
     let mut words = words.split(' ').map(OsStr::new).chain(paths.iter().map(|path| path.as_ref()));
@@ -230,4 +230,20 @@ fn a_stalled_disk_holds_up_no_other() {
         rig.wait_for(256);
         assert!(rig.done.iter().all(|completion| completion.result.is_ok()));
     }
+}
+
+#[test]
+#[ignore = "needs huge pages to be free, and the process to itself"]
+fn a_well_filled_memory_disk_is_on_huge_pages() {
+    let huge_kibibytes = || {
+        let usage = fs::read_to_string("/proc/self/smaps_rollup").unwrap();
+        let line = usage.lines().find_map(|line| line.strip_prefix("ShmemPmdMapped:")).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    let mut rig = Rig::new(&memory(16 * MIB, 512));
+    for page in (0..2048).filter(|page| page % 8 != 0) {
+        rig.write(page * 4096, &[1; 4096]).unwrap();
+    }
+    assert_eq!(huge_kibibytes(), 8192);
+    assert_eq!(rig.read(0, 8192).unwrap(), [[0; 4096], [1; 4096]].concat());
 }
