@@ -150,8 +150,22 @@ impl Core {
     }
 }
 
-/// The name in a field, if it is one.
+/// The name in a field, if it is one. It may be empty, as `spdk_nvme_perf` leaves the host's. No
+/// subsystem or allow-list has that name.
 fn name(field: &[u8]) -> Option<&str> {
     let bytes = field.split(|&byte| byte == 0).next()?;
-    str::from_utf8(bytes).ok().filter(|name| (1..=MAX_NQN_BYTES).contains(&name.len()))
+    str::from_utf8(bytes).ok().filter(|name| name.len() <= MAX_NQN_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_text_of_up_to_223_bytes() {
+        assert_eq!(name(&[0; 256]), Some(""));
+        assert_eq!(name(b"host\0rest"), Some("host"));
+        assert_eq!(name(&[b'x'; 223]).map(str::len), Some(223));
+        assert_eq!([name(&[b'x'; 224]), name(b"\xff\0")], [None, None]);
+    }
 }
