@@ -140,9 +140,9 @@ check_ext4() {
 # Fails on any warning, and on anything that the NVMe host says beyond its routine.
 check_kernel_log() {
     local routine='new ctrl: |Removing ctrl: |creating [0-9]+ I/O queues|mapped [0-9/]+ default'
-    routine+='|resetting controller$|no usable path - requeuing I/O$|callbacks suppressed$'
+    routine+='|no usable path - requeuing I/O$|callbacks suppressed$'
     routine+='|^EXT4-fs \(nvme[0-9n]+\): (mounted|unmounting) filesystem'
-    expect 'resetting controller$' dmesg --notime
+    expect 'new ctrl: ' dmesg --notime
     dmesg --notime --level emerg,alert,crit,err,warn >complaints
     grep -i nvme output >>complaints
     ! grep -Ev "$routine" complaints
