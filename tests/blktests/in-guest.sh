@@ -15,6 +15,8 @@ END
 chmod +x /run/plain-release/uname
 PATH=/run/plain-release:$PATH
 
+# The shared directory is too slow to work in.
+trap 'cp -r /run/results "$SHARE"' EXIT
 cd "$BLKTESTS_DIR"
 export NVMET_TRTYPES=$TRANSPORT NVMET_BLKDEV_TYPES=file USE_RXE=1
-NVME_IMG_SIZE=$("$NVME_TARGET_CONTROL" config --show-size) ./check --output "$SHARE/results" "$@"
+NVME_IMG_SIZE=$("$NVME_TARGET_CONTROL" config --show-size) ./check --output /run/results "$@"
