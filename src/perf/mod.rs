@@ -1,6 +1,7 @@
 //! `longbus perf`: a load generator.
 
 mod args;
+mod own_target;
 mod pattern;
 mod plan;
 mod report;
@@ -14,7 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use longbus_host::{Controller, Queue};
+use longbus_host::{Controller, Options, Queue};
 use longbus_wire::Address;
 
 pub use self::args::Args;
@@ -28,18 +29,25 @@ const PROGRESS_PERIOD: Duration = Duration::from_secs(1);
 
 pub fn run(args: &Args) -> Result<()> {
     args.check()?;
-    let target = args.remote.as_ref().context("name a target as URL/NQN")?;
+    let options = args.host.options();
+    let Some(target) = &args.remote else {
+        let (target, address) =
+            own_target::start(&options.host_nqn).context("cannot start a target")?;
+        let size = size::display(own_target::DISK_BYTES);
+        eprintln!("Measuring a memory disk of {size} that this process serves on {address}.");
+        measure(args, &options, &address, own_target::NQN)?;
+        return Ok(target.shutdown()?);
+    };
     ensure!(
         args.allow_writes || !args.writes(),
         "this would overwrite the data on {}; add --allow-writes if that is what you want",
         target.address
     );
-    measure(args, &target.address, &target.resolve(&args.host.options())?)
+    measure(args, &options, &target.address, &target.resolve(&options)?)
 }
 
-fn measure(args: &Args, address: &Address, nqn: &str) -> Result<()> {
-    let options = args.host.options();
-    let connect = || remote::connect(address, nqn, &options);
+fn measure(args: &Args, options: &Options, address: &Address, nqn: &str) -> Result<()> {
+    let connect = || remote::connect(address, nqn, options);
     let mut controllers = vec![connect()?];
     let plan = Plan::new(args, &controllers[0])?;
     let mut shares: Vec<Vec<Queue>> = (0..args.threads).map(|_| Vec::new()).collect();

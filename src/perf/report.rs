@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use serde::Serialize;
@@ -52,7 +52,7 @@ pub struct Report {
     writes: u64,
     iops: f64,
     bytes_per_second: u64,
-    latency_us: Latency,
+    latency_us: Option<Latency>,
     verified_bytes: Option<u64>,
 }
 
@@ -76,7 +76,6 @@ impl Report {
             total.latencies_ns.add(&tally.latencies_ns)?;
         }
         let (latencies, seconds) = (&total.latencies_ns, plan.time.as_secs_f64());
-        ensure!(!latencies.is_empty(), "no I/O finished in {seconds} s; raise --time");
         let bytes = u128::from(latencies.len()) * u128::from(plan.io_bytes);
         let micros = |quantile| latencies.value_at_quantile(quantile) as f64 / 1e3;
         Ok(Self {
@@ -95,7 +94,7 @@ impl Report {
             writes: total.writes,
             iops: (latencies.len() as f64 / seconds * 100.0).round() / 100.0,
             bytes_per_second: (bytes * 1_000_000_000 / plan.time.as_nanos()).try_into()?,
-            latency_us: Latency {
+            latency_us: (!latencies.is_empty()).then(|| Latency {
                 min: micros(0.0),
                 mean: latencies.mean().round() / 1e3,
                 p50: micros(0.5),
@@ -103,14 +102,13 @@ impl Report {
                 p99: micros(0.99),
                 p999: micros(0.999),
                 max: micros(1.0),
-            },
+            }),
             verified_bytes: plan.verify.then_some(total.verified_bytes),
         })
     }
 
     pub fn describe(&self) -> String {
         let Self { namespace, depth, connections, seconds, seed, .. } = *self;
-        let Latency { min, mean, p50, p90, p99, p999, max } = self.latency_us;
         let name = self.workload.to_possible_value().expect("every workload has a name");
         let mut workload = format!("{} of {}", name.get_name(), display(self.block_bytes));
         if matches!(self.workload, Workload::Randrw | Workload::Rw) {
@@ -124,9 +122,14 @@ impl Report {
             ),
             format!("IOPS        {}", grouped(format_args!("{:.0}", self.iops))),
             format!("Throughput  {}/s", display(self.bytes_per_second)),
-            format!("Latency     min {min:.1}, mean {mean:.1}, max {max:.1} µs"),
-            format!("            p50 {p50:.1}, p90 {p90:.1}, p99 {p99:.1}, p99.9 {p999:.1} µs"),
         ];
+        if let Some(Latency { min, mean, p50, p90, p99, p999, max }) = self.latency_us {
+            lines.push(format!("Latency     min {min:.1}, mean {mean:.1}, max {max:.1} µs"));
+            lines.push(format!(
+                "{:12}p50 {p50:.1}, p90 {p90:.1}, p99 {p99:.1}, p99.9 {p999:.1} µs",
+                ""
+            ));
+        }
         lines.extend(
             self.verified_bytes.map(|len| format!("Verified    {} (seed {seed})", display(len))),
         );

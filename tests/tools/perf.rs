@@ -253,3 +253,17 @@ fn impossible_runs_are_refused_with_a_remedy() {
     }
     assert!(mock.state().seen.iter().all(|seen| seen.qid == 0));
 }
+
+#[test]
+fn without_an_address_it_measures_its_own_target() {
+    let report = json("perf -t 0.5 -w randrw --span 8M -c 2 -H -D --verify");
+    assert!(report["target"].as_str().unwrap().starts_with("tcp://127.0.0.1:"));
+    assert!(number(&report["iops"]) > 0.0 && number(&report["verified_bytes"]) > 0.0, "{report}");
+}
+
+#[test]
+fn a_target_that_states_no_limit_gets_commands_of_a_megabyte() {
+    let mock = Mock::start(|target| target.identity.mdts = 0);
+    json(&line(&mock, "-b 4M -q 1"));
+    assert_eq!(mock.state().io(nvm::READ)[0].block_count(), 2048);
+}

@@ -14,6 +14,8 @@ use crate::{Data, Done, Error, Event, Options, Queue, Result};
 
 /// Every controller takes an admin queue of 32 entries.
 const ADMIN_DEPTH: u16 = 31;
+/// Linux's target states no limit over TCP, yet refuses commands of several megabytes.
+const UNSTATED_TRANSFER_BYTES: u32 = 1 << 20;
 const LONGEST_STATUS_PAUSE: Duration = Duration::from_millis(50);
 
 /// An enabled controller. Dropping it disconnects without a shutdown, which ends its queues too.
@@ -82,11 +84,12 @@ impl Controller {
         self.flow_control
     }
 
-    /// The most data in one command: the controller's limit (MDTS), or else 1 GiB.
+    /// The most data in one command: the controller's limit (MDTS) up to 1 GiB, or 1 MiB if it
+    /// states none.
     pub fn max_transfer_bytes(&self) -> u32 {
         let shift = u32::from(self.identity.mdts) + self.page_shift() + 12;
         if self.identity.mdts == 0 {
-            MAX_DATA_BYTES
+            UNSTATED_TRANSFER_BYTES
         } else {
             1 << shift.min(MAX_DATA_BYTES.ilog2())
         }
