@@ -22,7 +22,7 @@ pub(crate) const DEPTH: u16 = 32;
 /// After this many steps in which no link moves, none is expected to.
 const QUIET_STEPS: u32 = 8;
 /// In real time. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(20);
 
 /// One connection of a rig.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

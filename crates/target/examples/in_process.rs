@@ -226,7 +226,9 @@ impl Wires {
     fn send(&self, cx: &mut Cx<'_>, queue: QueueId, message: ToHost) {
         match self.wires[&queue.index()].1.to_host.try_send(message) {
             Ok(()) => {}
-            Err(mpsc::TrySendError::Full(_)) => cx.disconnect_with_error(queue, &"it does not read"),
+            Err(mpsc::TrySendError::Full(_)) => {
+                cx.disconnect_with_error(queue, &"it does not read")
+            }
             Err(mpsc::TrySendError::Disconnected(_)) => cx.disconnect(queue),
         }
     }
@@ -278,7 +280,10 @@ impl Group for Wires {
                         None => {}
                     },
                     Err(TryRecvError::Empty) => break,
-                    Err(TryRecvError::Disconnected) => break cx.disconnect(*queue),
+                    Err(TryRecvError::Disconnected) => {
+                        cx.disconnect(*queue);
+                        break;
+                    }
                 }
                 worked = true;
             }
@@ -373,7 +378,8 @@ impl Link for HostEnd {
     fn receive(&mut self, replies: &mut Vec<Reply>) -> bool {
         match self.from_target.try_recv() {
             Ok(ToHost::Fetch(id, cid)) => {
-                self.unsent.push(ToTarget::Data(id, self.to_fetch.remove(&cid).unwrap_or_default()));
+                self.unsent
+                    .push(ToTarget::Data(id, self.to_fetch.remove(&cid).unwrap_or_default()));
             }
             Ok(ToHost::Reply(reply)) => {
                 self.to_fetch.remove(&reply.completion.cid.get());

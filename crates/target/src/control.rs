@@ -105,6 +105,8 @@ impl Target {
     /// Stops listening and taking commands, gives those in flight five seconds to be answered,
     /// closes every connection, flushes every disk and ends the I/O threads.
     pub fn shutdown(&self) -> Result<(), Error> {
+        // No group closes a queue until all have drained: an admin queue takes its I/O queues along.
+        Barrier::wait(|barrier| self.shared.broadcast(|| Message::Drain(barrier.clone())));
         Barrier::wait(|barrier| self.shared.broadcast(|| Message::Stop(barrier.clone())));
         for thread in mem::take(&mut *lock(&self.threads)) {
             // A panic has been printed already, and the disks still need their flush.

@@ -53,8 +53,10 @@ pub struct PollGroup {
     inbox: Option<mpsc::Receiver<Message>>,
     /// Lent out while its events are handled.
     events: Option<Events>,
-    /// When the stop began, and who waits for it.
-    stopping: Option<(Duration, Vec<Barrier>)>,
+    /// Who waits for the commands in flight to be answered, and since when.
+    draining: Vec<(Duration, Barrier)>,
+    /// Who waits for the group to stop.
+    stopping: Vec<Barrier>,
     /// It reads the time itself, and can do so again within a turn.
     real_time: bool,
 }
@@ -126,7 +128,8 @@ impl PollGroup {
             acceptor: Acceptor::default(),
             inbox: Some(inbox),
             events: Some(Events::new()),
-            stopping: None,
+            draining: Vec::new(),
+            stopping: Vec::new(),
             real_time: false,
         }
     }
@@ -199,17 +202,20 @@ impl PollGroup {
             self.acceptor.resume(&self.core);
             self.each_member(|group, cx| group.tick(cx));
         }
-        if self.stopping.is_some() {
-            self.wind_down();
+        if !self.stopping.is_empty() {
+            self.core.close_where(|_| true, None);
         }
         // The last round finds nothing, and so has passed every operation to the kernel.
         while self.deliver() | self.core.progress(now) {
             worked = true;
         }
-        if self.core.queues.is_empty() && self.stopping.is_some() {
+        self.draining.retain(|&(since, _)| {
+            !self.core.is_drained() && !self.core.clock.has_passed(since, DRAIN_TIMEOUT)
+        });
+        if self.core.queues.is_empty() && !self.stopping.is_empty() {
             self.members.clear();
             self.core.views.clear();
-            (self.inbox, self.stopping) = (None, None);
+            (self.inbox, self.stopping) = (None, Vec::new());
         }
         worked
     }
@@ -262,14 +268,6 @@ impl PollGroup {
     fn each_member(&mut self, mut call: impl FnMut(&mut dyn Group, &mut Cx<'_>)) {
         for (index, Member { group, .. }) in &mut self.members {
             call(group.as_mut(), &mut Cx { core: &mut self.core, member: small(index) });
-        }
-    }
-
-    /// Closes every queue once all commands are answered, or their time is up.
-    fn wind_down(&mut self) {
-        let Some((since, _)) = self.stopping else { return };
-        if self.core.is_drained() || self.core.clock.has_passed(since, DRAIN_TIMEOUT) {
-            self.core.close_where(|_| true, None);
         }
     }
 }

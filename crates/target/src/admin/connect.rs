@@ -133,7 +133,7 @@ impl Core {
 
         let controller = state.controllers.get(&data.cntlid.get()).filter(|controller| {
             (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.hostid)
-                && Arc::ptr_eq(&controller.port.driver, &port.driver)
+                && Arc::ptr_eq(&controller.port, port)
                 && !controller.state().ended
         });
         let controller = controller.ok_or(no_controller("it has no such controller"))?;

@@ -133,9 +133,12 @@ impl Target {
         drop(config);
         self.shared.discovery_changed();
         // Group 0 accepts. Once it has stopped, no connection can arrive behind the second message.
-        let close = |barrier: &Barrier| Message::ClosePort(port.clone(), barrier.clone());
-        Barrier::wait(|barrier| self.shared.send(0, close(barrier)));
-        Barrier::wait(|barrier| self.shared.broadcast(|| close(barrier)));
+        Barrier::wait(|done| {
+            self.shared.send(0, Message::StopAccepting(port.clone(), done.clone()))
+        });
+        Barrier::wait(|done| {
+            self.shared.broadcast(|| Message::ClosePort(port.clone(), done.clone()))
+        });
         Ok(())
     }
 }

@@ -132,9 +132,11 @@ impl Core {
         }
         // A queue always gets one transfer for each namespace, as the others may be the stalled ones.
         let queue = self.queue(slot.queue);
+        // Only a command that is bound has had its namespace checked.
+        let alike = |nsid| slot.view.is_none() || nsid == slot.command.nsid;
         let mut others = queue.requests.iter().map(|&other| &self.slots[other]);
         queue.buffers_held > available / QUEUE_SHARE
-            && others.any(|other| other.buffers_held > 0 && other.command.nsid == slot.command.nsid)
+            && others.any(|other| other.buffers_held > 0 && alike(other.command.nsid))
     }
 
     #[inline]

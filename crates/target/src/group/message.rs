@@ -13,7 +13,8 @@ pub(crate) enum Message {
     Listen(Arc<Port>, Box<dyn Listener>),
     Adopt(Arc<Port>, Connection),
     Close(QueueId, Option<Barrier>),
-    /// Stop accepting on a port, and close its queues.
+    StopAccepting(Arc<Port>, Barrier),
+    /// Close a port's queues.
     ClosePort(Arc<Port>, Barrier),
     DestroyTransport(Arc<Driver>, Barrier),
     /// The size of these namespaces, or who may use them, has changed.
@@ -32,6 +33,9 @@ pub(crate) enum Message {
         aborted: bool,
     },
     Statistics(mpsc::Sender<Statistics>),
+    /// Take no more connections or commands, and answer those in flight.
+    Drain(Barrier),
+    /// Close every queue, and end.
     Stop(Barrier),
 }
 
@@ -53,8 +57,8 @@ impl PollGroup {
                 }
             }
             Message::Close(queue, barrier) => core.close_for(queue, barrier),
+            Message::StopAccepting(port, _barrier) => self.acceptor.remove(core, &port),
             Message::ClosePort(port, barrier) => {
-                self.acceptor.remove(core, &port);
                 core.close_where(|queue| Arc::ptr_eq(&queue.port, &port), Some(&barrier));
             }
             Message::DestroyTransport(driver, _barrier) => {
@@ -72,11 +76,12 @@ impl PollGroup {
             }
             Message::AbortEnded { abort, aborted } => core.abort_ended(abort, aborted),
             Message::Statistics(reply) => drop(reply.send(self.statistics())),
-            Message::Stop(barrier) => {
+            Message::Drain(barrier) => {
                 self.acceptor = super::Acceptor::default();
                 core.draining = true;
-                self.stopping.get_or_insert((core.clock.now(), Vec::new())).1.push(barrier);
+                self.draining.push((core.clock.now(), barrier));
             }
+            Message::Stop(barrier) => self.stopping.push(barrier),
         }
     }
 
