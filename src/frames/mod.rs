@@ -15,6 +15,7 @@ use serde_json::Value;
 
 /// The port that datagrams come from, unless another is given.
 const SOURCE_PORT: u16 = 49152;
+const NUMBER_BYTES: usize = 16;
 
 /// Receive, send and time raw Ethernet frames on AF_XDP.
 #[derive(Debug, clap::Args)]
@@ -81,13 +82,13 @@ struct Datagram {
     /// Tag them for this VLAN.
     #[arg(long, value_name = "ID")]
     vlan: Option<u16>,
-    /// The length of each frame, without its check sequence [default: 64, or 80 for IPv6].
+    /// The length of each frame, without its check sequence [default: 64, or 84 for IPv6].
     #[arg(long, value_name = "BYTES")]
     size: Option<usize>,
 }
 
 impl Datagram {
-    /// The headers, and a frame of the right size with room for a sequence number.
+    /// The headers, and the first frame. [`number`] makes the others of it.
     fn template(&self, domain: &Domain) -> Result<(UdpHeaders, Vec<u8>)> {
         let (to, from) = match self.filter {
             None => (self.to.unwrap_or(([255; 4], 9).into()), self.from),
@@ -98,11 +99,14 @@ impl Datagram {
         let from = from.unwrap_or_else(|| (source_for(to), SOURCE_PORT).into());
         let headers =
             UdpHeaders::new((domain.mac(), from), (self.mac, to))?.with_vlan(self.vlan)?;
-        let least = headers.bytes() + size_of::<u64>();
+        let least = headers.bytes() + NUMBER_BYTES;
         let most = domain.mtu() + if self.vlan.is_some() { 18 } else { 14 };
-        let size = self.size.unwrap_or(if to.is_ipv4() { 64 } else { 80 });
+        let size = self.size.unwrap_or(if to.is_ipv4() { 64 } else { 84 });
         ensure!((least..=most).contains(&size), "--size must be from {least} to {most} here");
-        Ok((headers, vec![0; size]))
+        let mut frame = vec![0; size];
+        number(&mut frame[headers.bytes()..], 0);
+        headers.write(&mut frame);
+        Ok((headers, frame))
     }
 }
 
@@ -117,10 +121,10 @@ fn source_for(to: SocketAddr) -> IpAddr {
     chosen.map_or(any, |address| address.ip())
 }
 
-/// Completes a frame whose payload starts with `sequence`.
-fn number(headers: &UdpHeaders, frame: &mut [u8], sequence: u64) {
-    frame[headers.bytes()..][..size_of::<u64>()].copy_from_slice(&sequence.to_be_bytes());
-    headers.write(frame);
+/// Starts a payload with `sequence` and its complement, whose sum leaves the checksum as it is.
+fn number(payload: &mut [u8], sequence: u64) {
+    payload[..NUMBER_BYTES]
+        .copy_from_slice([sequence, !sequence].map(u64::to_be_bytes).as_flattened());
 }
 
 fn seconds(text: &str) -> Result<Duration> {

@@ -40,7 +40,7 @@ pub(super) fn run(args: &Args) -> Result<()> {
     let mut nanoseconds = Histogram::<u64>::new(3)?;
     let (mut sent, mut silent, mut answer) = (0, 0, Vec::new());
     while sent < args.count && silent < GIVE_UP_AFTER && !station.interrupted() {
-        number(&headers, &mut question, sent);
+        number(&mut question[headers.bytes()..], sent);
         let start = Instant::now();
         station.stage(&question).context("cannot send")?;
         let payload = &question[headers.bytes()..];

@@ -42,8 +42,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
         send(args, &mut station, count, Vec::new(), |_, frame| capture.read(frame))?;
     } else {
         let (headers, frame) = args.datagram.template(station.vi.domain())?;
+        let payload = headers.bytes();
         send(args, &mut station, args.count.unwrap_or(1), frame, |sequence, frame| {
-            number(&headers, frame, sequence);
+            number(&mut frame[payload..], sequence);
             Ok(true)
         })?;
     }
@@ -69,6 +70,7 @@ fn send(
     mut frame: Vec<u8>,
     mut make: impl FnMut(u64, &mut Vec<u8>) -> Result<bool>,
 ) -> Result<()> {
+    let mut staged = 0;
     for sequence in 0..count {
         if station.interrupted() || !make(sequence, &mut frame)? {
             break;
@@ -81,7 +83,9 @@ fn send(
                 }
             }
         }
-        if (sequence + 1) % args.batch == 0 {
+        staged += 1;
+        if staged == args.batch {
+            staged = 0;
             recycle(station)?;
         }
     }

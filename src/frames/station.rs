@@ -57,7 +57,20 @@ impl Station {
 
     /// Stages a copy of a frame.
     pub(super) fn stage(&mut self, frame: &[u8]) -> Result<(), Refusal> {
-        let parts = frame.chunks(self.vi.domain().memory().buffer_bytes());
+        let buffer_bytes = self.vi.domain().memory().buffer_bytes();
+        if frame.len() <= buffer_bytes
+            && let Some(mut buffer) = self.free.pop()
+        {
+            buffer.assign(frame);
+            return self.vi.transmit_init(buffer).map_err(|refused| {
+                self.free.push(refused.buffer);
+                refused.reason
+            });
+        }
+        let parts = frame.chunks(buffer_bytes);
+        if frame.is_empty() {
+            return Err(Refusal::TooShort);
+        }
         if parts.len() > self.vi.transmit_capacity() {
             return Err(Refusal::TooManyBuffers);
         }

@@ -126,21 +126,24 @@ impl XdpPort {
 
 impl Sender {
     fn submit(&mut self, card: &Card, ring: &mut TransmitRing) {
-        while ring.submitted < ring.pushed && self.ring.has_space(MAX_FRAME_BUFFERS) {
-            for entry in ring.entries.range(ring.submitted..) {
-                let (buffer, mut options) = (&entry.buffer, XdpDescOptions::empty());
-                options.set(XdpDescOptions::XDP_PKT_CONTD, entry.more);
-                card.lent.custody.start_sending(buffer);
-                self.ring.push(XdpDesc {
-                    addr: (buffer.offset() + buffer.range().start) as u64,
-                    len: buffer.range().len().try_into().expect("a buffer is at most a page"),
-                    options,
-                });
-                ring.submitted += 1;
-                if !entry.more {
-                    break;
-                }
+        if ring.submitted == ring.pushed {
+            return;
+        }
+        let mut inside_frame = false;
+        for entry in ring.entries.range(ring.submitted..ring.pushed) {
+            if !inside_frame && !self.ring.has_space(MAX_FRAME_BUFFERS) {
+                break;
             }
+            let (buffer, mut options) = (&entry.buffer, XdpDescOptions::empty());
+            options.set(XdpDescOptions::XDP_PKT_CONTD, entry.more);
+            card.lent.custody.start_sending(buffer);
+            self.ring.push(XdpDesc {
+                addr: (buffer.offset() + buffer.range().start) as u64,
+                len: buffer.range().len().try_into().expect("a buffer is at most a page"),
+                options,
+            });
+            ring.submitted += 1;
+            inside_frame = entry.more;
         }
         self.ring.submit();
     }
