@@ -261,8 +261,10 @@ impl Requester {
         let ends = self.cursor + count == request.end;
         let (offset, len) = request.span(self.cursor, count, attributes.mtu);
         let (route, mut header) = headers(settings, request, self.cursor, offset, len, ends);
+        outlet.pacer.spend();
         header.ack_request = header.reliable
             && (fetches
+                || outlet.pacer.paused_until().is_some()
                 || in_flight + 1 >= window
                 || self.unasked + 1 >= window / 4
                 || ends && self.wants_ack(request));
@@ -275,7 +277,6 @@ impl Requester {
             let segments = self.segments.get(request.data);
             cx.keys.list(config.domain, segments).gather(cx.host, offset, into)
         })?;
-        outlet.pacer.spend();
 
         let (sequence, fresh) = (self.cursor, self.cursor >= self.sent);
         cx.counters.retransmitted += u64::from(!fresh);

@@ -99,6 +99,7 @@ pub struct Connections {
     link: Box<dyn Link>,
     batch: Batch,
     garbage: u64,
+    forwarded: u64,
     send_errors: u64,
 }
 
@@ -225,6 +226,7 @@ impl Control {
             link,
             batch: Batch::new(false),
             garbage: 0,
+            forwarded: 0,
             send_errors: 0,
         };
         Ok(Self {
@@ -247,10 +249,10 @@ impl Control {
         *lock(&self.interface)
     }
 
-    /// How many packets were garbage, and how many could not be sent.
-    pub fn faults(&self) -> (u64, u64) {
+    /// How many packets were garbage, were forwarded to a lane, and could not be sent.
+    pub fn faults(&self) -> (u64, u64, u64) {
         let connections = lock(&self.connections);
-        (connections.garbage, connections.send_errors)
+        (connections.garbage, connections.forwarded, connections.send_errors)
     }
 
     /// Runs `work`, sends the messages that it made, and has the thread repeat them.
@@ -316,7 +318,10 @@ impl Control {
             .receive(&mut |envelope, packet| packets.push((*envelope, packet.to_vec())));
         for (envelope, packet) in &packets {
             match link::steer(packet, self.lanes.len()) {
-                Some(lane) => self.lanes[lane].inject(envelope, packet),
+                Some(lane) => {
+                    connections.forwarded += 1;
+                    self.lanes[lane].inject(envelope, packet);
+                }
                 None => connections.handle(envelope, packet),
             }
         }

@@ -254,7 +254,7 @@ impl provider::Device for Engine {
             .collect();
         let sum =
             |of: fn(&longbus_roce::Counters) -> u64| lanes.iter().map(|lane| of(&lane.0)).sum();
-        let (control_garbage, control_errors) = self.control.faults();
+        let (control_garbage, forwarded, control_errors) = self.control.faults();
         let counters: [(&str, u64); _] = [
             ("packets_sent", sum(|of| of.sent)),
             ("packets_received", sum(|of| of.received)),
@@ -266,6 +266,7 @@ impl provider::Device for Engine {
             ("timeouts", sum(|of| of.timeouts)),
             ("not_ready", sum(|of| of.not_ready)),
             ("congestion_notices", sum(|of| of.congestion_notices)),
+            ("forwarded", forwarded),
             ("send_errors", control_errors + lanes.iter().map(|lane| lane.1).sum::<u64>()),
         ];
         counters.map(|(name, count)| (name.into(), count)).into()

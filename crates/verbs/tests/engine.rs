@@ -1,0 +1,271 @@
+//! What only the engine has: its options, its sockets and its threads.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use longbus_roce::packet::UDP_PORT;
+use longbus_roce::{Route, icrc};
+use longbus_verbs::*;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: every call is passed on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are those that this call needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn options(change: impl Fn(&mut EngineOptions)) -> Options {
+    let mut options = Options::default();
+    options.provider = Some(Provider::Engine);
+    change(&mut options.engine);
+    options
+}
+
+/// An engine on a free loopback address.
+fn device(change: impl Fn(&mut EngineOptions)) -> Device {
+    Device::towards(Ipv4Addr::LOCALHOST.into(), &options(change)).unwrap()
+}
+
+/// A plain socket on the RoCEv2 port of a free loopback address.
+fn plain_socket() -> (UdpSocket, IpAddr) {
+    let address = device(|_| {}).address().unwrap();
+    let socket = UdpSocket::bind((address, UDP_PORT)).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    (socket, address)
+}
+
+fn counter(device: &Device, name: &str) -> u64 {
+    device.counters().into_iter().find(|(found, _)| found == name).unwrap().1
+}
+
+struct End {
+    device: Device,
+    pair: QueuePair,
+    queue: CompletionQueue<ExposedMemory>,
+    memory: ExposedMemory,
+    done: Vec<Completion<ExposedMemory>>,
+}
+
+impl End {
+    fn new(device: &Device, len: usize) -> Self {
+        let domain = Domain::new(device).unwrap();
+        let mut queue = CompletionQueue::new(device, 4096).unwrap();
+        let builder = domain.queue_pair(Transport::Rc).access(Access::REMOTE);
+        let pair = builder.build(&mut queue).unwrap();
+        let memory = domain.expose(Buffer::new(len).unwrap(), Access::REMOTE).unwrap();
+        Self { device: device.clone(), pair, queue, memory, done: Vec::new() }
+    }
+
+    fn connect(&self, gid: Gid, number: u32, traffic_class: u8) {
+        let mut peer = self.device.peer(gid, number).unwrap();
+        (peer.ack_timeout, peer.path.traffic_class) = (20, traffic_class);
+        self.pair.connect(&peer).unwrap();
+    }
+
+    fn join(&self, other: &Self) {
+        self.connect(other.device.gid(), other.pair.number(), 0);
+        other.connect(self.device.gid(), self.pair.number(), 0);
+    }
+
+    fn post_write(&mut self, to: RemoteSlice) {
+        self.pair.post(&mut self.queue, Request::write(self.memory.clone(), to)).unwrap();
+    }
+
+    fn finish(&mut self) {
+        self.queue.wait(&mut self.done, PATIENCE).unwrap();
+        self.done.pop().unwrap().status.unwrap();
+    }
+
+    /// Writes a pattern to the peer and reads it back.
+    fn round_trip(&mut self, there: RemoteSlice) {
+        let pattern: Vec<u8> = (1..=251).cycle().take(self.memory.len()).collect();
+        self.memory.write_at(0, &pattern);
+        self.post_write(there);
+        self.finish();
+        let mut bytes = vec![0; pattern.len()];
+        self.memory.write_at(0, &bytes);
+        self.pair.post(&mut self.queue, Request::read(self.memory.clone(), there)).unwrap();
+        self.finish();
+        self.memory.read_at(0, &mut bytes);
+        assert!(bytes == pattern);
+    }
+}
+
+fn connected(len: usize, change: impl Fn(&mut EngineOptions)) -> [End; 2] {
+    let ends = [0, 1].map(|_| End::new(&device(&change), len));
+    ends[0].join(&ends[1]);
+    ends
+}
+
+/// A segmented send numbers its packets, and the ICRC gives each one's number away.
+#[test]
+fn offload_decides_whether_packets_share_a_send() {
+    for (offload, expected) in [(true, [0, 1, 2]), (false, [0, 0, 0])] {
+        let (socket, address) = plain_socket();
+        let mut end = End::new(&device(|engine| engine.offload = offload), 3 * 4096);
+        end.connect(address.into(), 9, 0);
+        end.pair.post(&mut end.queue, Request::send(end.memory.clone())).unwrap();
+        let envelope = Route::new(end.device.address().unwrap(), address).envelope(0);
+        let numbers = [0; 3].map(|_| {
+            let mut packet = [0; 8192];
+            let len = socket.recv(&mut packet).unwrap();
+            icrc::verify(&envelope, &packet[..len]).unwrap()
+        });
+        assert_eq!(numbers, expected);
+    }
+}
+
+#[test]
+fn stock_socket_buffers_are_never_overrun() {
+    for offload in [true, false] {
+        let [mut near, far] =
+            connected(4 << 20, |to| (to.offload, to.socket_buffer_bytes) = (offload, 212_992));
+        near.round_trip(far.memory.remote());
+        assert_eq!(counter(&far.device, "out_of_sequence"), 0);
+    }
+}
+
+#[test]
+fn a_receiver_with_a_far_smaller_buffer_loses_packets_but_no_data() {
+    let mut near = End::new(&device(|_| {}), 1 << 20);
+    let far =
+        End::new(&device(|to| (to.offload, to.socket_buffer_bytes) = (false, 16_384)), 1 << 20);
+    near.join(&far);
+    near.round_trip(far.memory.remote());
+    assert!(counter(&near.device, "retransmitted") > 0);
+}
+
+#[test]
+fn the_thread_takes_over_when_the_application_stops_spinning() {
+    let [mut near, mut far] = connected(100_000, |_| {});
+    for _ in 0..20 {
+        near.post_write(far.memory.remote());
+        while near.queue.poll(&mut near.done).unwrap() == 0 {
+            (0..100).for_each(|_| assert_eq!(far.queue.poll(&mut far.done), Ok(0)));
+        }
+        near.round_trip(far.memory.remote());
+    }
+}
+
+#[test]
+fn a_caller_driven_engine_moves_only_when_polled_and_says_when_to() {
+    let mut near = End::new(&device(|_| {}), 64);
+    let mut far = End::new(&device(|engine| engine.progress = Progress::Caller), 64);
+    near.join(&far);
+    assert_eq!(far.queue.deadline(), None);
+    near.post_write(far.memory.remote());
+    assert_eq!(near.queue.wait(&mut near.done, Duration::from_millis(50)), Err(Error::TimedOut));
+    let mut fds = [rustix::event::PollFd::new(&far.queue, rustix::event::PollFlags::IN)];
+    assert_eq!(rustix::event::poll(&mut fds, Some(&Default::default())), Ok(1));
+    far.queue.poll(&mut far.done).unwrap();
+    near.finish();
+
+    far.post_write(near.memory.remote());
+    assert_eq!(counter(&far.device, "packets_sent"), 1, "only the ACK has gone");
+    assert!(far.queue.deadline().is_some_and(|deadline| deadline <= Instant::now()));
+    far.finish();
+}
+
+#[test]
+fn the_data_path_allocates_nothing() {
+    let mut ends = connected(20_000, |engine| engine.progress = Progress::Caller);
+    let mut round = || {
+        let [near, far] = &mut ends;
+        let (memory, there) = (|| near.memory.clone(), far.memory.remote());
+        far.pair.receive(&mut far.queue, 0, far.memory.clone()).unwrap();
+        for request in [
+            Request::write(memory(), there),
+            Request::read(memory(), there),
+            Request::send(memory()),
+        ] {
+            near.pair.stage(&mut near.queue, request).unwrap();
+        }
+        while near.done.len() < 3 || far.done.is_empty() {
+            near.queue.poll(&mut near.done).unwrap();
+            far.queue.poll(&mut far.done).unwrap();
+        }
+        assert!(near.done.drain(..).chain(far.done.drain(..)).all(|done| done.status.is_ok()));
+    };
+    round();
+    let before = ALLOCATIONS.get();
+    (0..1000).for_each(|_| round());
+    assert_eq!(ALLOCATIONS.get(), before);
+}
+
+/// Each thread polls only its own queue, so its packets must have been steered to its lane.
+#[test]
+fn each_thread_drives_a_lane_of_its_own() {
+    let server = device(|engine| (engine.progress, engine.lanes) = (Progress::Caller, 3));
+    let make = || thread::scope(|scope| scope.spawn(|| End::new(&server, 200_000)).join().unwrap());
+    let mut ends = [make(), make(), make()];
+    for (lane, end) in (0..).zip(&mut ends) {
+        assert_eq!(end.pair.number() % 3, lane);
+        let client = End::new(&device(|_| {}), 200_000);
+        end.join(&client);
+        end.round_trip(client.memory.remote());
+    }
+    assert_eq!(counter(&server, "forwarded"), 0);
+    let [first, second, _] = &mut ends;
+    let domain = first.pair.domain().clone();
+    let split = domain.queue_pair(Transport::Rc).build_split(&mut first.queue, &mut second.queue);
+    assert!(matches!(split, Err(Error::Invalid(text)) if text.contains("lanes")));
+    let none = Device::towards(Ipv4Addr::LOCALHOST.into(), &options(|engine| engine.lanes = 0));
+    assert!(matches!(none, Err(Error::Invalid(_))));
+}
+
+#[test]
+fn packets_marked_as_congested_draw_notices() {
+    let [mut near, far] = [0, 1].map(|_| End::new(&device(|_| {}), 100_000));
+    near.connect(far.device.gid(), far.pair.number(), 3);
+    far.connect(near.device.gid(), near.pair.number(), 0);
+    near.round_trip(far.memory.remote());
+    assert!(counter(&near.device, "congestion_notices") > 0);
+    assert_eq!(counter(&far.device, "congestion_notices"), 0);
+}
+
+#[test]
+fn garbage_is_counted_and_harms_no_connection() {
+    let ([mut near, far], (socket, _)) = (connected(64, |_| {}), plain_socket());
+    let for_the_manager = [0x64, 0, 0xff, 0xff, 0, 0, 0, 1].repeat(35);
+    for bytes in [&[][..], &[1; 5], &[2; 64], &[3; 20_000], &for_the_manager] {
+        socket.send_to(bytes, (far.device.address().unwrap(), UDP_PORT)).unwrap();
+    }
+    let end = Instant::now() + PATIENCE;
+    while counter(&far.device, "garbage") != 5 {
+        assert!(Instant::now() < end, "{:?}", far.device.counters());
+        thread::sleep(Duration::from_millis(1));
+    }
+    near.round_trip(far.memory.remote());
+}
+
+#[test]
+fn a_taken_port_is_explained_and_a_closed_engine_frees_it() {
+    let (socket, address) = plain_socket();
+    assert_eq!(Device::open(address, &options(|_| {})).err(), Some(Error::PortTaken(address)));
+    drop(socket);
+    let reopen = || (0..20).for_each(|_| drop(Device::open(address, &options(|_| {})).unwrap()));
+    thread::scope(|scope| {
+        scope.spawn(reopen);
+        reopen();
+    });
+    UdpSocket::bind((address, UDP_PORT)).unwrap();
+}
