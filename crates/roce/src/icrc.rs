@@ -6,8 +6,6 @@
 
 use std::net::IpAddr;
 
-use crc_fast::{CrcAlgorithm, Digest};
-
 use crate::packet::{BASE_BYTES, ICRC_BYTES, MAX_PACKET_BYTES, UDP_PORT};
 
 const IPV4_BYTES: usize = 20;
@@ -104,13 +102,10 @@ pub fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
     front[base..base + head.len()].copy_from_slice(head);
     // Switches may change the congestion bits.
     front[base + 4] = 0xff;
-    let crc = crc_fast::crc32_iso_hdlc(&front[..base + head.len()]);
-    if rest.is_empty() {
-        return crc;
-    }
-    let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32IsoHdlc, u64::from(!crc));
-    digest.update(rest);
-    u32::try_from(digest.finalize()).expect("a 32-bit CRC")
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(&front[..base + head.len()]);
+    crc.update(rest);
+    crc.finalize()
 }
 
 /// Checks the ICRC that ends a UDP payload. If it is right, returns the IPv4 identification.

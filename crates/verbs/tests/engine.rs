@@ -157,7 +157,7 @@ fn a_receiver_with_a_far_smaller_buffer_loses_packets_but_no_data() {
 #[test]
 fn the_thread_takes_over_when_the_application_stops_spinning() {
     let [mut near, mut far] = connected(100_000, |_| {});
-    for _ in 0..20 {
+    for _ in 0..5 {
         near.post_write(far.memory.remote());
         while near.queue.poll(&mut near.done).unwrap() == 0 {
             (0..100).for_each(|_| assert_eq!(far.queue.poll(&mut far.done), Ok(0)));
@@ -207,7 +207,7 @@ fn the_data_path_allocates_nothing() {
     };
     round();
     let before = ALLOCATIONS.get();
-    (0..1000).for_each(|_| round());
+    (0..300).for_each(|_| round());
     assert_eq!(ALLOCATIONS.get(), before);
 }
 

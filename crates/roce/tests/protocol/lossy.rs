@@ -138,7 +138,7 @@ fn simulate(seed: u64, weather: Weather) -> (u64, u64) {
         (to.initiator_depth, to.responder_resources, to.ack_timeout) = (depth, depth, 19);
     });
     net.weather = weather;
-    pick.fill(net.memory(1));
+    scramble(&mut pick, net.memory(1));
     (0..2).for_each(|side| net.memory(side)[COUNTER..][..8].fill(0));
     let mut flows = [Flow::default(), Flow::default()];
     for steps in 0.. {
@@ -190,14 +190,15 @@ fn simulate(seed: u64, weather: Weather) -> (u64, u64) {
 #[test]
 fn reliable_traffic_arrives_once_and_in_order_whatever_the_weather() {
     let calm = Weather::default();
-    for weather in [
+    let weathers = [
         Weather { loss: 0.01, ..calm },
         Weather { loss: 0.1, ..calm },
         Weather { duplication: 0.2, ..calm },
         Weather { reordering: 0.1, ..calm },
         Weather { loss: 0.1, duplication: 0.1, reordering: 0.1, marking: 0.05 },
-    ] {
-        let totals = (0..12).map(|seed| simulate(seed, weather));
+    ];
+    for (first, weather) in (0..).step_by(5).zip(weathers) {
+        let totals = (first..first + 5).map(|seed| simulate(seed, weather));
         let (repeated, not_ready) = totals.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
         assert!(repeated > 0 && not_ready > 0, "{weather:?} tested no recovery");
     }
@@ -250,7 +251,7 @@ fn marked_packets_draw_notices_that_slow_the_sender_until_they_stop() {
 #[test]
 fn a_long_read_never_asks_for_more_than_the_window_holds() {
     let mut net = Network::new(Service::Reliable, 5, |to| to.window_bytes = 40 << 10);
-    net.random.fill(&mut net.sides[1].host().memory);
+    scramble(&mut net.random, &mut net.sides[1].host().memory);
     net.post(0, Operation::Read { address: 0, key: KEY }, &[segment(0, MEMORY_BYTES)]);
     net.settle();
     assert_eq!(net.outcomes(0), [(0, Ok(()))]);

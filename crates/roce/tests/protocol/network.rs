@@ -79,6 +79,13 @@ pub fn segment(address: usize, len: usize) -> Segment {
     Segment { address, len: len.try_into().unwrap(), key: KEY }
 }
 
+/// Fills memory with a random run, repeated at a period that no packet or slot has.
+pub fn scramble(random: &mut fastrand::Rng, memory: &mut [u8]) {
+    let mut run = [0; 10_007];
+    random.fill(&mut run);
+    memory.chunks_mut(run.len()).for_each(|chunk| chunk.copy_from_slice(&run[..chunk.len()]));
+}
+
 pub fn config(number: u32, service: Service, receives: Receives) -> Config {
     let (send_completions, receive_completions) = (0, 0);
     Config {
@@ -114,7 +121,7 @@ impl Network {
             connect(&mut adapter, config(QP, service, Receives::Own(SIZE)), &attributes);
             adapter
         });
-        random.fill(&mut sides[0].host().memory);
+        scramble(&mut random, &mut sides[0].host().memory);
         let (weather, log, bursts, flying) = Default::default();
         Self {
             sides,
