@@ -100,6 +100,7 @@ pub(crate) struct Owned<T: ?Sized> {
 pub(crate) struct Registered<T> {
     pub(crate) raw: Box<dyn provider::Registration>,
     pub(crate) key: Key,
+    pub(crate) access: Access,
     /// `None` once released. It is leaked if the provider will not let go of it.
     memory: Option<ManuallyDrop<T>>,
     pub(crate) domain: Domain,
@@ -120,7 +121,13 @@ impl<T> Registered<T> {
         // SAFETY: by the caller's promise, as `owner` is kept until `deregister` has succeeded.
         let raw = unsafe { domain.raw().register(memory, access) }?;
         let key = Key { local: raw.local_key(), writable: access.contains(Access::LOCAL_WRITE) };
-        Ok(Self { raw, key, memory: Some(ManuallyDrop::new(owner)), domain: domain.clone() })
+        Ok(Self {
+            raw,
+            key,
+            access,
+            memory: Some(ManuallyDrop::new(owner)),
+            domain: domain.clone(),
+        })
     }
 
     /// Deregisters, and gives the memory back if that worked.

@@ -1,21 +1,56 @@
-//! Safe RDMA verbs, on an adapter or on a built-in RoCEv2 engine.
+//! Safe RDMA verbs: on an adapter through libibverbs, or on any Linux machine through a built-in
+//! RoCEv2 engine that needs no root and no kernel module.
+//!
+//! Posting moves a [`Payload`] into the [`CompletionQueue`], and its [`Completion`] moves it back.
+//! Memory that peers may access is an [`ExposedMemory`], which is only ever copied.
+//!
+//! ```
+//! use std::time::Duration;
+//! use longbus_verbs::*;
+//!
+//! // An adapter if one has the route, else the engine.
+//! let device = Device::towards([127, 0, 0, 1].into(), &Options::default())?;
+//! let domain = Domain::new(&device)?;
+//! let mut queue = CompletionQueue::new(&device, 1024)?;
+//! let pair = domain.queue_pair(Transport::Rc).build(&mut queue)?;
+//! pair.connect(&device.peer(device.gid(), pair.number())?)?; // To itself.
+//!
+//! let remote = domain.expose(Buffer::new(5)?, Access::REMOTE_READ)?;
+//! remote.write_at(0, b"hello");
+//! let buffer = Buffer::new(5)?;
+//! let _registered = domain.register(buffer.region(), Access::LOCAL_WRITE)?;
+//! pair.post(&mut queue, Request::read(buffer, remote.remote()))?;
+//!
+//! let mut done = Vec::new();
+//! queue.wait(&mut done, Duration::from_secs(30))?;
+//! assert_eq!((&done[0].status, &*done[0].payload), (&Ok(()), &b"hello"[..]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! # Threads
+//!
+//! Every type can be sent and shared; a completion queue can if its payloads can. Posting and
+//! polling borrow the completion queue mutably, so give each thread its own. This crate then adds
+//! no lock, allocation or system call to the provider's.
+
+#![doc(test(attr(allow(unused))))]
 
 mod attributes;
 mod budget;
 mod cm;
 mod device;
 mod domain;
-#[doc(hidden)]
-pub mod engine;
+mod engine;
 mod error;
 mod event;
 mod exposed;
 mod flags;
 mod hardware;
+#[cfg(doctest)]
+mod misuse;
 mod path;
 mod payload;
-#[doc(hidden)]
-pub mod provider;
+mod provider;
 mod queue;
 mod request;
 

@@ -310,7 +310,7 @@ pub enum Target {
 #[repr(transparent)]
 pub struct Status(pub u32);
 
-#[expect(missing_docs, reason = "each is the `Error` of the same name")]
+/// Each failure is the [`Error`] of the same name.
 impl Status {
     pub const SUCCESS: Self = Self(0);
     pub const LOCAL_LENGTH: Self = Self(1);

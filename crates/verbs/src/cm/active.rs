@@ -25,7 +25,7 @@ pub struct Route(Address);
 
 impl Device {
     /// The first step towards a connection (RC), or towards a lookup or multicast group (UD).
-    /// Fails with [`Error::Address`].
+    /// Fails with [`Error::Address`], also when the timeout passes.
     pub fn resolve_address(
         &self,
         to: SocketAddr,
@@ -42,22 +42,30 @@ impl Device {
         }
         id.resolve_address(to, timeout)?;
         let address = Address { id: id.clone(), device: self.clone(), transport, to };
-        Ok(resolved(id, timeout, address))
+        Ok(resolved(id, timeout, address, Error::Address))
     }
 }
 
-fn resolved<T: Send + 'static>(id: Arc<dyn Id>, timeout: Duration, result: T) -> Operation<T> {
-    Operation::new(id, timeout, |event| match event {
+fn resolved<T: Send + 'static>(
+    id: Arc<dyn Id>,
+    timeout: Duration,
+    result: T,
+    failure: Error,
+) -> Operation<T> {
+    let mut operation = Operation::new(id, timeout, |event| match event {
         IdEvent::Resolved => Ok(result),
         other => Err(unexpected(&other)),
-    })
+    });
+    // The kernel reports an address that nobody has only when the same timeout passes.
+    operation.too_late = failure;
+    operation
 }
 
 impl Address {
-    /// Finds the path. Fails with [`Error::Route`].
+    /// Finds the path. Fails with [`Error::Route`], also when the timeout passes.
     pub fn resolve_route(self, timeout: Duration) -> Result<Operation<Route>> {
         self.id.resolve_route(timeout)?;
-        Ok(resolved(self.id.clone(), timeout, Route(self)))
+        Ok(resolved(self.id.clone(), timeout, Route(self), Error::Route))
     }
 
     /// Has a UD queue pair join the multicast group at this address.

@@ -29,6 +29,8 @@ pub struct Operation<T> {
     stage: Stage<T>,
     id: Arc<dyn Id>,
     end: Option<Instant>,
+    /// What running out of time is reported as.
+    pub(super) too_late: Error,
     watch: Option<Watch>,
 }
 
@@ -40,12 +42,19 @@ impl<T> Operation<T> {
         finish: impl FnOnce(IdEvent) -> Result<T> + Send + 'static,
     ) -> Self {
         let end = Instant::now().checked_add(timeout);
-        Self { stage: Stage::Waiting(Box::new(finish)), id, end, watch: None }
+        Self {
+            stage: Stage::Waiting(Box::new(finish)),
+            id,
+            end,
+            too_late: Error::TimedOut,
+            watch: None,
+        }
     }
 
     /// A step that needs no answer.
     pub(super) fn done(id: Arc<dyn Id>, result: T) -> Self {
-        Self { stage: Stage::Done(result), id, end: Some(Instant::now()), watch: None }
+        let end = Some(Instant::now());
+        Self { stage: Stage::Done(result), id, end, too_late: Error::TimedOut, watch: None }
     }
 
     /// The result, if it is there. Call it again when the descriptor is readable or the
@@ -57,7 +66,7 @@ impl<T> Operation<T> {
             Stage::Waiting(finish) => match self.id.next_event() {
                 Some(IdEvent::Failed(error)) => Err(error),
                 Some(event) => finish(event),
-                None if has_passed(self.end) => Err(Error::TimedOut),
+                None if has_passed(self.end) => Err(self.too_late.clone()),
                 None => {
                     self.stage = Stage::Waiting(finish);
                     return None;

@@ -30,6 +30,8 @@ const COSTS: Costs = Costs {
     receive_budget_bytes: 12 << 10,
 };
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 static OPEN: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 
 struct Device {
@@ -196,7 +198,8 @@ impl provider::Device for Device {
     ) -> Result<Box<dyn provider::CompletionQueue>> {
         let vectors = self.context.raw.fields().num_comp_vectors.unsigned_abs().max(1);
         let vector = self.queues_made.fetch_add(1, Ordering::Relaxed) % vectors;
-        Ok(Box::new(CompletionQueue::new(&self.context, entries, vector)?))
+        let soft_roce = self.attributes.vendor_id == SOFT_ROCE_VENDOR;
+        Ok(Box::new(CompletionQueue::new(&self.context, entries, vector, soft_roce)?))
     }
 
     fn create_id(

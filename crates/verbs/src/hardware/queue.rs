@@ -25,6 +25,8 @@ use crate::{
 const CHAIN: usize = 32;
 /// How long to wait for "last WQE reached", which Soft-RoCE never raises.
 const DRAIN_LIMIT: Duration = Duration::from_millis(100);
+/// Soft-RoCE passes on the kernel's `IB_WC_WITH_INVALIDATE`, which differs from libibverbs' flag.
+const KERNEL_INVALIDATED: u32 = 1 << 2;
 const MISSING_CALL: Error = Error::Unsupported("a call of the adapter's driver");
 
 pub(super) struct CompletionQueue {
@@ -32,12 +34,18 @@ pub(super) struct CompletionQueue {
     channel: Handle<ffi::ibv_comp_channel>,
     /// Set by the event thread.
     overrun: Arc<AtomicBool>,
+    soft_roce: bool,
     verbs: &'static Verbs,
     ops: ffi::ibv_context_ops,
 }
 
 impl CompletionQueue {
-    pub(super) fn new(context: &Context, entries: usize, vector: u32) -> Result<Self> {
+    pub(super) fn new(
+        context: &Context,
+        entries: usize,
+        vector: u32,
+        soft_roce: bool,
+    ) -> Result<Self> {
         let (verbs, device) = (context.verbs, context.raw.get());
         // SAFETY: the context is live.
         let channel = unsafe { (verbs.ibv_create_comp_channel)(device) };
@@ -49,7 +57,7 @@ impl CompletionQueue {
         let raw =
             unsafe { (verbs.ibv_create_cq)(device, narrow(entries), flag, channel.get(), vector) };
         let raw = Handle::new("ibv_create_cq", raw, verbs.ibv_destroy_cq)?;
-        let queue = Self { raw, channel, overrun, verbs, ops: context.raw.fields().ops };
+        let queue = Self { raw, channel, overrun, soft_roce, verbs, ops: context.raw.fields().ops };
         set_nonblocking(queue.as_fd())?;
         Ok(queue)
     }
@@ -84,9 +92,12 @@ impl provider::CompletionQueue for CompletionQueue {
             self.overrun.store(true, Ordering::Release);
             return Err(Error::Overrun);
         };
-        for done in into[..count].iter_mut().filter(|done| done.flags & Completion::IMMEDIATE != 0)
-        {
-            done.immediate_or_key = u32::from_be(done.immediate_or_key);
+        for done in &mut into[..count] {
+            if done.flags & Completion::IMMEDIATE != 0 {
+                done.immediate_or_key = u32::from_be(done.immediate_or_key);
+            } else if self.soft_roce && done.flags & KERNEL_INVALIDATED != 0 {
+                done.flags |= Completion::INVALIDATED;
+            }
         }
         Ok(count)
     }

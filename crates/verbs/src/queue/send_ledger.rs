@@ -216,7 +216,10 @@ impl<P> SendLedger<P> {
                 Ok(Target::Atomic { address: at.address, key: at.key, compare_or_add, swap })
             }
             (Operands::Bind { window, memory, part, access }, _) => {
-                let usable = window.owned.domain == *domain
+                let writes = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+                let usable = memory.registered.access.contains(Access::WINDOW_BIND)
+                    && (memory.registered.key.writable || !writes)
+                    && window.owned.domain == *domain
                     && memory.registered.domain == *domain
                     && Access::REMOTE.contains(*access);
                 let part = memory.remote().get(part.clone()).filter(|_| usable && len == 0);

@@ -56,7 +56,7 @@ fn parameters_reach_the_peer_and_the_queue_pairs() {
     let (mut asks, mut grants) = (offer(&pattern(56)), offer(&pattern(196)));
     (asks.responder_resources, asks.initiator_depth, asks.retry_count, asks.rnr_retry_count) =
         (2, 9, 5, 4);
-    (grants.responder_resources, grants.retry_count, grants.rnr_retry_count) = (3, 1, 6);
+    (grants.responder_resources, grants.retry_count, grants.rnr_retry_count) = (4, 1, 6);
     let [(near, client), (far, server)] = established(&asks, &grants);
     assert_eq!(server.parameters().private_data, pattern(56));
     assert_eq!(client.parameters().private_data, pattern(196));
@@ -68,7 +68,7 @@ fn parameters_reach_the_peer_and_the_queue_pairs() {
         let peer = end.pair.query().unwrap().peer.unwrap();
         (peer.responder_resources, peer.initiator_depth, peer.retry_count, peer.rnr_retry_count)
     };
-    assert_eq!([settings(&near), settings(&far)], [(2, 3, 5, 6), (3, 2, 5, 4)]);
+    assert_eq!([settings(&near), settings(&far)], [(2, 4, 5, 6), (4, 2, 5, 4)]);
 }
 
 #[test]

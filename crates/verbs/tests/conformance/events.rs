@@ -9,7 +9,7 @@ use crate::rig::*;
 #[test]
 fn the_descriptor_wakes_for_what_passes_the_filter() {
     let (mut near, mut far) = connected();
-    (0..5).for_each(|id| far.receive(id, 1));
+    (0..4).for_each(|id| far.receive(id, 1));
     let steps = [
         (Filter::Solicited, SendFlags::SOLICITED, true),
         (Filter::Any, SendFlags::empty(), true),
@@ -27,6 +27,12 @@ fn the_descriptor_wakes_for_what_passes_the_filter() {
         );
         far.side.done();
     }
+}
+
+#[test]
+fn a_flush_passes_the_error_filter() {
+    let (_near, mut far) = connected();
+    far.receive(0, 1);
     assert_eq!(far.side.queue.arm(Filter::Errors), Ok(true));
     far.pair.fail().unwrap();
     assert!(readable(&far.side.queue, SOON));

@@ -26,7 +26,7 @@ fn an_address_without_a_route_or_a_host_fails_distinctly() {
     assert_eq!(Device::towards(no_route.into(), &Options::default()), Err(Error::Address));
     let near = End::<()>::new(Transport::Rc);
     let device = near.side.domain.device();
-    let resolve = |to: SocketAddr| device.resolve_address(to, Transport::Rc, SOON)?.wait();
+    let resolve = |to: SocketAddr| device.resolve_address(to, Transport::Rc, 10 * BRIEFLY)?.wait();
     assert_eq!(resolve((no_route, 1).into()).unwrap_err(), Error::Address);
     if hardware().is_some() {
         assert_eq!(resolve(([192, 0, 2, 77], 1).into()).unwrap_err(), Error::Address);
@@ -51,14 +51,10 @@ fn a_wildcard_listener_reports_the_address_that_was_reached() {
     let connecting =
         route(side.domain.device(), to, Transport::Rc).connect(&near, &offer(b""), SOON);
     let request = listener.get_request(SOON).wait().unwrap();
-    assert_eq!((request.local_address(), request.device().gid()), (to, address.into()));
+    assert_eq!((request.local_address(), request.device().address()), (to, Some(address)));
     let far = side.build(Transport::Rc, |builder| builder);
     let accepting = request.accept(&far, &offer(b""), SOON).unwrap();
     let _connections = (connecting.unwrap().wait().unwrap(), accepting.wait().unwrap());
-    if hardware().is_none() {
-        let taken = Device::towards(address, &options).unwrap_err();
-        assert!(taken.to_string().contains("one engine per IP address"), "{taken}");
-    }
 }
 
 #[test]

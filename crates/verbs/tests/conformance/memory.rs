@@ -118,35 +118,48 @@ fn send_with_invalidate_closes_a_window_which_can_be_bound_again() {
 }
 
 #[test]
-fn a_window_grants_only_its_range_and_only_while_it_is_bound() {
-    for case in ["invalidated", "dropped", "range"] {
+fn a_window_closes_when_it_is_invalidated_or_dropped() {
+    for dropped in [false, true] {
         let (mut near, mut far, mut window, memory) = windowed();
-        let mut to = bind(&mut far, &mut window, &memory);
-        match case {
-            "invalidated" => {
-                let nothing = far.nothing();
-                let done = far.run(Request::invalidate(nothing, to.key));
-                assert_eq!((done.status, done.opcode), (Ok(()), Opcode::Invalidate));
-            }
-            "dropped" => drop(window),
-            _ => to.address += 1,
+        let to = bind(&mut far, &mut window, &memory);
+        if dropped {
+            drop(window);
+        } else {
+            let nothing = far.nothing();
+            let done = far.run(Request::invalidate(nothing, to.key));
+            assert_eq!((done.status, done.opcode), (Ok(()), Opcode::Invalidate));
         }
-        assert_eq!(write(&mut near, 1, to), Err(Error::RemoteAccess), "{case}");
-        assert_eq!(contents(&memory), [0; 24], "{case}");
+        assert_eq!(write(&mut near, 1, to), Err(Error::RemoteAccess), "dropped: {dropped}");
+        assert_eq!(contents(&memory), [0; 24], "dropped: {dropped}");
     }
 }
 
 #[test]
-fn binding_needs_the_right_and_a_range_inside_the_memory() {
+fn a_window_grants_only_its_range() {
+    let (mut near, mut far, mut window, memory) = windowed();
+    let to = bind(&mut far, &mut window, &memory);
+    let shifted = RemoteSlice { address: to.address + 1, ..to };
+    assert_eq!(write(&mut near, 1, shifted), Err(Error::RemoteAccess));
+    assert_eq!(contents(&memory), [0; 24]);
+}
+
+#[test]
+fn binding_needs_the_rights_and_a_range_inside_the_memory() {
     let (_near, mut far, mut window, memory) = windowed();
-    let (first, second, read) = (far.nothing(), far.nothing(), Access::REMOTE_READ);
-    assert_eq!(
-        far.refusal(Request::bind(first, &mut window, &memory, 8..25, read)),
-        Error::WindowBind
-    );
     let plain = far.side.expose(&[0; 8], Access::LOCAL_WRITE);
-    let done = far.run(Request::bind(second, &mut window, &plain, 0..8, read));
-    assert_eq!(done.status, Err(Error::WindowBind));
+    let read_only = far.side.expose(&[0; 8], Access::WINDOW_BIND);
+    for (memory, part) in [(&memory, 8..25), (&plain, 0..8), (&read_only, 0..8)] {
+        let request = Request::bind(far.nothing(), &mut window, memory, part, Access::REMOTE_WRITE);
+        assert_eq!(far.refusal(request), Error::WindowBind);
+    }
+}
+
+#[test]
+fn binding_a_bound_window_is_a_bind_error() {
+    let (_near, mut far, mut window, memory) = windowed();
+    bind(&mut far, &mut window, &memory);
+    let again = Request::bind(far.nothing(), &mut window, &memory, 0..8, Access::REMOTE_READ);
+    assert_eq!(far.run(again).status, Err(Error::WindowBind));
 }
 
 /// A payload that shows whether it is still alive.

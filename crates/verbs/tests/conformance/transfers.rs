@@ -178,12 +178,8 @@ fn a_message_too_long_for_its_receive_fails_both_ends() {
     far.receive(0, 4);
     let guard = far.side.buffer(4);
     near.send(b"too long", SendFlags::empty());
-    // The specification has the sender see an invalid request; Soft-RoCE reports an operation error.
-    let sent = near.side.next().status;
-    assert!(matches!(sent, Err(Error::RemoteInvalidRequest | Error::RemoteOperation)), "{sent:?}");
-    let got = far.side.next().status;
-    let expected = if hardware().is_some() { got == Err(Error::LocalOperation) } else { false };
-    assert!(got == Err(Error::LocalLength) || expected, "{got:?}");
+    let ends = [near.side.next().status, far.side.next().status];
+    assert_eq!(ends, [Err(Error::RemoteInvalidRequest), Err(Error::LocalLength)]);
     assert_eq!(*guard, [0; 4]);
 }
 
