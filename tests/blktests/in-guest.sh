@@ -19,4 +19,7 @@ PATH=/run/plain-release:$PATH
 trap 'cp -r /run/results "$SHARE"' EXIT
 cd "$BLKTESTS_DIR"
 export NVMET_TRTYPES=$TRANSPORT NVMET_BLKDEV_TYPES=file USE_RXE=1
-NVME_IMG_SIZE=$("$NVME_TARGET_CONTROL" config --show-size) ./check --output /run/results "$@"
+# Some tests write the whole disk, so it is large only if a test puts XFS on it.
+export DISK_SIZE=32M
+if (cd tests && grep -q _have_xfs "$@"); then DISK_SIZE=350M; fi
+NVME_IMG_SIZE=$DISK_SIZE ./check --output /run/results "$@"
