@@ -1,11 +1,13 @@
 //! The `longbus` command.
 
+mod config;
 mod discover;
 mod frames;
 mod identify;
 mod perf;
 mod rdma;
 mod remote;
+mod rpc;
 mod serve;
 mod size;
 
@@ -24,6 +26,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     Serve(serve::Args),
+    Config(config::Args),
     Discover(discover::Args),
     Identify(identify::Args),
     Perf(perf::Args),
@@ -34,6 +37,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => serve::run(&args),
+        Command::Config(args) => config::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
         Command::Perf(args) => perf::run(&args),

@@ -1,30 +1,40 @@
 //! `longbus serve`: runs a target until it is told to stop.
 
 mod banner;
-mod cpus;
-mod export;
+pub mod cpus;
+mod effects;
+mod flags;
+mod mdns;
+mod server;
+mod state;
 
-use anyhow::{Context, Result};
-use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
-use longbus_wire::Address;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
-use serde_json::Value;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use uuid::Uuid;
 
-use self::banner::{Banner, Served};
-use self::export::Export;
+use self::effects::Effects;
+use self::flags::Flags;
+pub use self::server::{Current, Server};
+use self::state::{Saved, Store};
+use crate::config::file::{self, Loaded, TargetTable};
+use crate::config::{Key, Model, Object};
+use crate::rpc::socket::{self, Socket};
 
 /// Serve files, block devices or memory as NVMe disks.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// A file or block device, mem:SIZE or null:SIZE; then any of ,uuid=U ,block=512|4096 ,ro
-    /// ,direct. Each becomes a namespace
-    #[arg(value_name = "EXPORT", default_value = "mem:1G")]
+    /// ,direct. Each becomes a namespace [default without --config or --state-dir: mem:1G]
+    #[arg(value_name = "EXPORT")]
     exports: Vec<String>,
-    /// Where to listen; can be repeated
-    #[arg(long, value_name = "URL", default_value = "tcp://127.0.0.1:4420")]
+    /// Where to listen; can be repeated [default for exports: tcp://127.0.0.1:4420]
+    #[arg(long, value_name = "URL")]
     listen: Vec<String>,
     /// The subsystem's name [default: derived from the first export's UUID]
     #[arg(long)]
@@ -35,77 +45,127 @@ pub struct Args {
     /// Run one I/O thread on each of these CPUs, as in 0,2-3 [default: one for each CPU, up to 8]
     #[arg(long, value_name = "LIST")]
     cpus: Option<String>,
+    /// Serve what this TOML file says, and read it again on SIGHUP
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Keep every change in this folder, and start from what it holds
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Take JSON-RPC calls on this Unix socket [default: $XDG_RUNTIME_DIR/longbus.sock]
+    #[arg(long, value_name = "SOCKET")]
+    control: Option<PathBuf>,
+    /// Announce the listeners by multicast DNS
+    #[arg(long)]
+    mdns: bool,
     /// Print what is served as one line of JSON
     #[arg(long)]
     json: bool,
 }
 
+/// Where the declaration comes from.
+struct Source {
+    flags: Flags,
+    config: Option<PathBuf>,
+    /// The process's settings, as they were at the start.
+    target: TargetTable,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let mut hangups = Signals::new([SIGHUP]).context("cannot catch signals")?;
     let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot catch signals")?;
     raise_descriptor_limit();
-    let (target, banner) = start(args)?;
-    banner.print(args.json);
+    let store = args.state_dir.as_deref().map(Store::open).transpose()?;
+    let control = control_socket(args)?;
+    let (server, source) = start(args, store)?;
+    let server = Arc::new(server);
+    warn_of_open_access(&server.current().model);
+    if let Some(control) = &control {
+        control.serve(server.clone())?;
+    }
+    banner::print(&server, source.flags.nqn.as_deref(), args.json);
+
+    let reloaded = server.clone();
+    thread::spawn(move || {
+        for _ in hangups.forever() {
+            match reload(&reloaded, &source) {
+                Ok(count) => tracing::info!("reloaded: {count} object(s) changed"),
+                Err(error) => tracing::error!("not reloaded, and nothing changed: {error:#}"),
+            }
+        }
+    });
 
     signals.forever().next();
     // A disk that never answers would hold the flush up for ever, so a second signal ends it.
-    std::thread::spawn(move || {
+    thread::spawn(move || {
         signals.forever().next();
         eprintln!("longbus: stopped before the disks were flushed");
         std::process::exit(1);
     });
-    Ok(target.shutdown()?)
+    drop(control);
+    Ok(server.shutdown()?)
 }
 
-fn start(args: &Args) -> Result<(Target, Banner)> {
-    let exports = args.exports.iter().map(|text| text.parse()).collect::<Result<Vec<Export>>>()?;
-    let listen =
-        args.listen.iter().map(|text| text.parse()).collect::<Result<Vec<Address>, _>>()?;
-    let mut options = Options::default();
-    options.cpus = args.cpus.as_deref().map(cpus::parse).transpose()?.unwrap_or_default();
-    let disks = exports.iter().map(Export::open).collect::<Result<Vec<_>>>()?;
-    let uuids: Vec<_> = exports
-        .iter()
-        .zip(&disks)
-        .map(|(export, disk)| export.uuid.unwrap_or(disk.info().uuid))
-        .collect();
-    let nqn = args.nqn.clone().unwrap_or_else(|| default_nqn(uuids[0]));
-
-    let target = Target::start(&options)?;
-    let mut subsystem = SubsystemOptions::default();
-    subsystem.allow_any_host = args.allow_host.is_empty();
-    target.add_subsystem(&nqn, &subsystem)?;
-    for host in &args.allow_host {
-        target.add_host(&nqn, host)?;
-    }
-    let mut namespaces = Vec::new();
-    for (disk, uuid) in disks.into_iter().zip(uuids) {
-        let (info, mut options) = (disk.info(), NamespaceOptions::default());
-        options.uuid = Some(uuid);
-        namespaces.push(Served::new(target.add_namespace(&nqn, disk, &options)?, uuid, info));
-    }
-    target.register_transport(longbus_tcp::Tcp)?;
-    let mut listeners = Vec::new();
-    for address in &listen {
-        if target.transports().iter().all(|(name, _)| *name != address.transport) {
-            target.create_transport(&address.transport, &Value::Null)?;
-        }
-        let address = target.listen(address, &Value::Null)?;
-        target.add_listener(&nqn, &address)?;
-        if subsystem.allow_any_host && !address.socket.ip().is_loopback() {
-            tracing::warn!(
-                "any host that can reach {address} can read and write these disks; \
-                 name yours with --allow-host"
-            );
-        }
-        listeners.push(address);
-    }
-    Ok((target, Banner { nqn, namespaces, listeners, allowed_hosts: args.allow_host.clone() }))
+fn control_socket(args: &Args) -> Result<Option<Socket>> {
+    let default = || {
+        let socket = Socket::bind(&socket::default_path()?);
+        socket.inspect_err(|error| tracing::warn!("{error:#}")).ok()
+    };
+    Ok(args.control.as_deref().map(Socket::bind).transpose()?.or_else(default))
 }
 
-/// A name that lasts as long as the disk's contents, and that no other server has.
-fn default_nqn(disk: Uuid) -> String {
-    format!("nqn.2014-08.org.nvmexpress:uuid:{}", Uuid::new_v5(&disk, b"subsystem"))
+fn start(args: &Args, store: Option<Store>) -> Result<(Server, Source)> {
+    let saved = store.as_ref().map_or_else(Saved::default, |store| store.saved().clone());
+    let flags = Flags::read(args, &saved.model)?;
+    let Loaded { model, target, .. } = load(args.config.as_ref())?;
+    let mut options = target.options()?;
+    if let Some(list) = &args.cpus {
+        options.cpus = cpus::parse(list)?;
+    }
+    let declared = flags.add_to(model)?;
+    // A declared port must open, as must everything on the command line.
+    let ports = declared.objects().map(Object::key).filter(|key| matches!(key, Key::Listener(..)));
+    let required: BTreeSet<_> = ports.chain(flags.objects.iter().map(Object::key)).collect();
+    let is_silent = args.config.is_none() && flags.objects.is_empty();
+    let declared = if is_silent { saved.declared.clone() } else { declared };
+    let effects = Effects::new(options)?;
+    let server = Server::start(effects, store, &saved, declared, |key| required.contains(key))?;
+    Ok((server, Source { flags, config: args.config.clone(), target }))
+}
+
+fn load(path: Option<&PathBuf>) -> Result<Loaded> {
+    let loaded = path.map(|path| file::load(path)).transpose()?.unwrap_or_default();
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(loaded)
+}
+
+fn reload(server: &Server, source: &Source) -> Result<usize> {
+    let mut declared = None;
+    if source.config.is_some() {
+        let Loaded { model, target, .. } = load(source.config.as_ref())?;
+        ensure!(target == source.target, "[target] is read only at the start; restart to apply it");
+        declared = Some(source.flags.add_to(model)?);
+    }
+    let changed = server.reload(declared)?;
+    server.rescan_all();
+    Ok(changed)
+}
+
+fn warn_of_open_access(model: &Model) {
+    let open = model.subsystems().filter(|subsystem| subsystem.allow_any_host);
+    let addresses: BTreeSet<_> =
+        open.flat_map(|one| model.listeners(&one.nqn)).map(|one| &one.address).collect();
+    for address in addresses.into_iter().filter(|at| !at.socket.ip().is_loopback()) {
+        tracing::warn!(
+            "any host that can reach {address} can read and write these disks; \
+             name yours with --allow-host"
+        );
+    }
+}
+
+/// Locks `mutex`. A panic elsewhere is not passed on.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Each queue of each host is a socket, and the usual soft limit is 1,024 descriptors.

@@ -4,23 +4,28 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use longbus_block::Info;
+use longbus_target::{NamespaceStatus, SubsystemStatus};
 use longbus_wire::Address;
 use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
+use super::Server;
 use crate::size;
 
-pub struct Banner {
-    pub nqn: String,
-    pub namespaces: Vec<Served>,
-    pub listeners: Vec<Address>,
-    /// Empty if any host is admitted.
-    pub allowed_hosts: Vec<String>,
+/// The text names no more subsystems than this, nor namespaces of each.
+const MOST_SHOWN: usize = 16;
+
+#[derive(Default)]
+struct Banner {
+    nqn: String,
+    namespaces: Vec<Served>,
+    listeners: Vec<Address>,
+    allowed_hosts: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Served {
+struct Served {
     nsid: u32,
     disk: String,
     uuid: Uuid,
@@ -29,36 +34,66 @@ pub struct Served {
     read_only: bool,
 }
 
+/// The JSON describes one subsystem: `first`, if that is given.
+pub fn print(server: &Server, first: Option<&str>, json: bool) {
+    let mut subsystems = server.effects.target.subsystems();
+    subsystems.sort_by_key(|subsystem| Some(subsystem.nqn.as_str()) != first);
+    let count = subsystems.len();
+    let mut banners = subsystems.into_iter().map(Banner::new);
+    let text = match count {
+        _ if json => banners.next().unwrap_or_default().json(count),
+        0 => "Serving no subsystem yet".to_owned(),
+        1..=MOST_SHOWN => banners.map(|banner| banner.text()).collect::<Vec<_>>().join("\n"),
+        _ => format!("Serving {count} subsystems"),
+    };
+    // The disks are served whether or not anybody reads this.
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
 impl Served {
-    pub fn new(nsid: u32, uuid: Uuid, info: Info) -> Self {
-        let Info { description: disk, size_bytes, block_bytes, read_only, .. } = info;
+    fn new(NamespaceStatus { nsid, uuid, disk, .. }: NamespaceStatus) -> Self {
+        let Info { description: disk, size_bytes, block_bytes, read_only, .. } = disk;
         Self { nsid, disk, uuid, size_bytes, block_bytes, read_only }
     }
 }
 
 impl Banner {
-    pub fn print(&self, json: bool) {
-        let text = if json { self.json() } else { self.text() };
-        // The disks are served whether or not anybody reads this.
-        let _ = writeln!(std::io::stdout(), "{text}");
+    fn new(SubsystemStatus { nqn, namespaces, listeners, hosts, .. }: SubsystemStatus) -> Self {
+        let namespaces = namespaces.into_iter().map(Served::new).collect();
+        let listeners = listeners.into_iter().map(|(address, _)| address).collect();
+        Self { nqn, namespaces, listeners, allowed_hosts: hosts }
     }
 
-    fn json(&self) -> String {
+    fn json(&self, subsystems: usize) -> String {
         let Self { nqn, namespaces, allowed_hosts, .. } = self;
         let listeners: Vec<_> = self.listeners.iter().map(Address::to_string).collect();
-        json!({ "nqn": nqn, "namespaces": namespaces, "listeners": listeners, "allowed_hosts": allowed_hosts })
-            .to_string()
+        let banner = json!({
+            "nqn": (subsystems > 0).then_some(nqn),
+            "namespaces": namespaces,
+            "listeners": listeners,
+            "allowed_hosts": allowed_hosts,
+            "subsystems": subsystems,
+        });
+        banner.to_string()
     }
 
     fn text(&self) -> String {
         let mut text = format!("Serving {}\n", self.nqn);
-        for Served { nsid, disk, uuid, size_bytes, block_bytes, read_only } in &self.namespaces {
+        for Served { nsid, disk, uuid, size_bytes, block_bytes, read_only } in
+            self.namespaces.iter().take(MOST_SHOWN)
+        {
             let (disk, size) = (disk.escape_debug(), size::display(*size_bytes));
             let access = if *read_only { ", read-only" } else { "" };
             let _ = writeln!(
                 text,
                 "  namespace {nsid}: {disk}, {size} in {block_bytes}-byte blocks{access}, UUID {uuid}"
             );
+        }
+        if let more @ 1.. = self.namespaces.len().saturating_sub(MOST_SHOWN) {
+            let _ = writeln!(text, "  and {more} more namespaces");
+        }
+        if self.listeners.is_empty() {
+            return text + "  on no listener yet";
         }
         for address in &self.listeners {
             let _ = writeln!(text, "  listening on {address}");

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use longbus_memory::Lease;
 use uuid::Uuid;
 
-use crate::{Completion, Error, Io, Op};
+use crate::open_error::keep_size;
+use crate::{Completion, Error, Io, Op, OpenError};
 
 /// What hosts and operators are told about a backend.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +52,14 @@ pub trait Backend: Debug + Send + Sync {
 
     /// Opens a channel for the thread that owns `io`, without waiting for the disk.
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>>;
+
+    /// Takes up a larger size, which [`info`](Self::info) gives from then on. This may wait.
+    ///
+    /// With `None` it is the size that the storage has come to have. A backend with no storage to
+    /// ask is told its `size_bytes`. No disk shrinks, and by default none grows.
+    fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
+        keep_size(&self.info(), size_bytes)
+    }
 }
 
 /// One thread's way to a [`Backend`]. No method waits for a disk.

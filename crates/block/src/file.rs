@@ -14,6 +14,7 @@ use std::sync::Arc;
 use rustix::io::ReadWriteFlags;
 
 use self::storage::{Medium, Storage};
+use crate::open_error::keep_size;
 use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port, Workers};
 use crate::{Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
 
@@ -63,7 +64,12 @@ impl FileDisk {
 
 impl Backend for FileDisk {
     fn info(&self) -> Info {
-        self.info.clone()
+        Info { size_bytes: self.storage.size_bytes(), ..self.info.clone() }
+    }
+
+    fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
+        keep_size(&self.info(), size_bytes)?;
+        self.storage.grow(&self.info())
     }
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {

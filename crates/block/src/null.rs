@@ -2,11 +2,12 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use longbus_memory::{Lease, Lender, SharedMemory};
 use uuid::Uuid;
 
-use crate::open_error::check_geometry;
+use crate::open_error::{check_geometry, check_growth};
 use crate::{Access, Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
 
 /// The longest read that is answered with a lease.
@@ -16,6 +17,7 @@ const ZEROS_BYTES: usize = 1 << 20;
 #[derive(Debug)]
 pub struct NullDisk {
     info: Info,
+    size_bytes: AtomicU64,
     zeros: SharedMemory,
 }
 
@@ -29,13 +31,21 @@ impl NullDisk {
         })?;
         let mut info = Info::new("null".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
         info.volatile_cache = false;
-        Ok(Self { info, zeros })
+        Ok(Self { info, size_bytes: size_bytes.into(), zeros })
     }
 }
 
 impl Backend for NullDisk {
     fn info(&self) -> Info {
-        self.info.clone()
+        Info { size_bytes: self.size_bytes.load(Ordering::Relaxed), ..self.info.clone() }
+    }
+
+    fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
+        if let Some(size_bytes) = size_bytes {
+            check_growth(&self.info(), size_bytes)?;
+            self.size_bytes.fetch_max(size_bytes, Ordering::Relaxed);
+        }
+        Ok(())
     }
 
     fn open(self: Arc<Self>, _io: &mut Io) -> io::Result<Box<dyn Channel>> {

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::ErrorKind;
 
+use crate::Info;
+
 /// Why a disk could not be opened. It displays as one line: the object, the cause and a remedy.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot serve {object}: {cause}; {remedy}")]
@@ -50,4 +52,23 @@ pub(crate) fn check_geometry(
         return Ok(());
     };
     Err(OpenError::new(ErrorKind::InvalidInput, object, cause, remedy))
+}
+
+/// Refuses a new size that is smaller, or that no disk can have.
+pub(crate) fn check_growth(info: &Info, size_bytes: u64) -> Result<(), OpenError> {
+    if size_bytes < info.size_bytes {
+        let cause = format!("it has shrunk from {} to {size_bytes} bytes", info.size_bytes);
+        let remedy = "remove it and add it again to serve what is left";
+        return Err(OpenError::new(ErrorKind::InvalidInput, &info.description, cause, remedy));
+    }
+    check_geometry(&info.description, size_bytes, info.block_bytes)
+}
+
+/// Refuses to be told any size but the present one.
+pub(crate) fn keep_size(info: &Info, size_bytes: Option<u64>) -> Result<(), OpenError> {
+    if size_bytes.is_some_and(|size| size != info.size_bytes) {
+        let (cause, remedy) = ("its size cannot be set", "grow its storage, or replace it");
+        return Err(OpenError::new(ErrorKind::Unsupported, &info.description, cause, remedy));
+    }
+    Ok(())
 }

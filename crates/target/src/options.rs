@@ -47,7 +47,8 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// Refuses sizes that a target cannot start with.
+    pub fn check(&self) -> Result<(), Error> {
         let transfer = self.max_transfer_bytes;
         if !transfer.is_power_of_two() || !(8 << 10..=2 << 20).contains(&transfer) {
             return Err(Error::Invalid(format!(

@@ -12,8 +12,10 @@ use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
 use super::claims::Claims;
 use super::{open, transfer};
+use crate::open_error::check_growth;
 use crate::workers::Blocking;
 use crate::{Error, FileOptions, Op, OpKind};
+use crate::{Info, OpenError};
 
 /// The size of a thread's bounce buffer, and so the largest sector that can be handled.
 pub(super) const BOUNCE_BYTES: u32 = 256 << 10;
@@ -50,7 +52,7 @@ pub(super) struct Storage {
     pub(super) medium: Medium,
     alignment: Alignment,
     read_only: bool,
-    size_bytes: u64,
+    size_bytes: AtomicU64,
     /// The smallest size that the file was ever seen to have. What lay beyond is lost, even if
     /// the file has grown again.
     intact_bytes: AtomicU64,
@@ -73,11 +75,35 @@ impl Storage {
             medium,
             alignment,
             read_only: options.read_only,
-            size_bytes,
+            size_bytes: AtomicU64::new(size_bytes),
             intact_bytes: AtomicU64::new(size_bytes),
             claims: (options.block_bytes < alignment.sector_bytes).then(Claims::new),
             sync_failed: Mutex::new(false),
         }
+    }
+
+    pub(super) fn size_bytes(&self) -> u64 {
+        self.size_bytes.load(Ordering::Acquire)
+    }
+
+    /// Takes up the size that the file now has.
+    pub(super) fn grow(&self, info: &Info) -> Result<(), OpenError> {
+        let refuse = |kind, cause, remedy| OpenError::new(kind, &info.description, cause, remedy);
+        let end = fs::seek(&self.file, SeekFrom::End(0))
+            .map_err(|errno| refuse(errno.kind(), errno.to_string(), "check its storage"))?;
+        check_growth(info, end)?;
+        let (invalid, sector) = (std::io::ErrorKind::InvalidInput, self.alignment.sector_bytes);
+        if !end.is_multiple_of(sector.into()) {
+            let cause = format!("direct I/O needs a whole number of {sector}-byte sectors");
+            return Err(refuse(invalid, cause, "make it a little larger"));
+        }
+        let order = Ordering::Relaxed;
+        if self.intact_bytes.compare_exchange(info.size_bytes, end, order, order).is_err() {
+            let cause = "it lost its end earlier".to_owned();
+            return Err(refuse(invalid, cause, "remove it and add it again"));
+        }
+        self.size_bytes.fetch_max(end, Ordering::Release);
+        Ok(())
     }
 
     /// Refuses what must not reach the file.
@@ -88,7 +114,7 @@ impl Storage {
             Err(Error::ReadOnly)
         } else if end <= self.intact_bytes.load(Ordering::Relaxed) {
             Ok(())
-        } else if end <= self.size_bytes {
+        } else if end <= self.size_bytes() {
             Err(Error::Shrunk)
         } else {
             Err(Error::Os(libc::EINVAL))
@@ -134,7 +160,7 @@ impl Storage {
     fn measure(&self) -> Result<(), Error> {
         let end = fs::seek(&self.file, SeekFrom::End(0)).map_err(from_errno)?;
         self.intact_bytes.fetch_min(end, Ordering::Relaxed);
-        self.check(OpKind::Read, 0, self.size_bytes)
+        self.check(OpKind::Read, 0, self.size_bytes())
     }
 
     fn flush(&self) -> Result<(), Error> {

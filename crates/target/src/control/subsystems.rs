@@ -12,12 +12,15 @@ use crate::model::{Barrier, CONTROLLER_IDS, Config, Controller, Driver, Notice, 
 use crate::{AnaState, AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
 
 impl Target {
+    /// Refuses a `name` that no host or subsystem can have. `kind` is the error's word for it.
+    pub fn check_name(kind: &str, name: &str) -> Result<(), Error> {
+        check_name(kind, name)
+    }
+
     /// Adds a subsystem, with no namespace or listener.
     pub fn add_subsystem(&self, nqn: &str, options: &SubsystemOptions) -> Result<(), Error> {
         check_name("subsystem", nqn)?;
-        check_ascii("serial number", options.serial.as_deref(), 20)?;
-        check_ascii("model", options.model.as_deref(), 40)?;
-        check_ranges(options)?;
+        options.check()?;
         let mut config = lock(&self.shared.config);
         if nqn == DISCOVERY_NQN || config.subsystems.contains_key(nqn) {
             return Err(Error::Exists(format!("subsystem {nqn:?}")));
@@ -166,6 +169,15 @@ fn no_subsystem(nqn: &str) -> Error {
 
 pub(super) fn vetoed(driver: &Driver) -> impl FnOnce(String) -> Error {
     |reason| Error::Vetoed { transport: driver.name.clone(), reason }
+}
+
+impl SubsystemOptions {
+    /// Refuses what [`Target::add_subsystem`] would.
+    pub fn check(&self) -> Result<(), Error> {
+        check_ascii("serial number", self.serial.as_deref(), 20)?;
+        check_ascii("model", self.model.as_deref(), 40)?;
+        check_ranges(self)
+    }
 }
 
 pub(super) fn check_name(kind: &str, name: &str) -> Result<(), Error> {

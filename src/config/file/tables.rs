@@ -1,0 +1,183 @@
+//! The tables and keys of the TOML file. docs/configuration.md explains each.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::fmt::{self, Display};
+use std::str::FromStr;
+use std::time::Duration;
+
+use longbus_target::Options;
+use longbus_wire::{Address, AddressError};
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+use uuid::Uuid;
+
+use crate::config::value::{Hex, Short, Size, is_default, text};
+use crate::config::{Error, Referral, Settings, Storage};
+use crate::serve::cpus;
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    /// For subsystems that have no list of their own.
+    pub listen: Option<Vec<Spanned<Short<Listen>>>>,
+    pub target: Option<Spanned<TargetTable>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub transport: BTreeMap<String, Spanned<Settings>>,
+    #[serde(skip_serializing_if = "Discovery::is_empty")]
+    pub discovery: Discovery,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub referral: Vec<Spanned<Referral>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub subsystem: Vec<SubsystemTable>,
+}
+
+/// Settings of the process, which are read when it starts.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TargetTable {
+    pub cpus: Option<String>,
+    pool_size: Option<Size>,
+    max_transfer: Option<Size>,
+    max_connections: Option<usize>,
+    stall_timeout_ms: Option<u32>,
+    spin_us: Option<u32>,
+}
+
+impl TargetTable {
+    pub fn options(&self) -> Result<Options, Error> {
+        let mut options = Options::default();
+        if let Some(list) = &self.cpus {
+            options.cpus = cpus::parse(list).map_err(Error::invalid)?;
+        }
+        if let Some(Size(bytes)) = self.pool_size {
+            options.pool_bytes = bytes.try_into().unwrap_or(usize::MAX);
+        }
+        if let Some(Size(bytes)) = self.max_transfer {
+            options.max_transfer_bytes = bytes.try_into().unwrap_or(u32::MAX);
+        }
+        if self.max_connections == Some(0) || self.stall_timeout_ms == Some(0) {
+            return Err(Error::invalid("max_connections and stall_timeout_ms must be at least 1"));
+        }
+        options.max_connections = self.max_connections.unwrap_or(options.max_connections);
+        if let Some(ms) = self.stall_timeout_ms {
+            options.stall_timeout = Duration::from_millis(ms.into());
+        }
+        if let Some(us) = self.spin_us {
+            options.spin = Duration::from_micros(us.into());
+        }
+        Ok(options)
+    }
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Discovery {
+    pub listen: Vec<Spanned<Short<Listen>>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mdns: bool,
+}
+
+impl Discovery {
+    fn is_empty(&self) -> bool {
+        self.listen.is_empty() && !self.mdns
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct SubsystemTable {
+    pub nqn: Spanned<String>,
+    pub serial: Option<Spanned<String>>,
+    pub model: Option<Spanned<String>>,
+    pub max_namespaces: Option<Spanned<u32>>,
+    pub listen: Option<Vec<Spanned<Short<Listen>>>>,
+    #[serde(default)]
+    pub allow_any_host: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<Spanned<Short<HostTable>>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespace: Vec<Spanned<NamespaceTable>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamespaceTable {
+    pub nsid: Option<u32>,
+    pub disk: Spanned<DiskText>,
+    pub name: Option<String>,
+    pub block_size: Option<BlockSize>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub direct: bool,
+    pub uuid: Option<Uuid>,
+    pub nguid: Option<Hex<16>>,
+    pub eui64: Option<Hex<8>>,
+    pub max_iops: Option<u64>,
+    pub max_bandwidth: Option<Size>,
+    pub max_read_bandwidth: Option<Size>,
+    pub max_write_bandwidth: Option<Size>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(transparent)]
+pub struct DiskText(#[serde(with = "text")] pub Storage);
+
+#[derive(Deserialize, Serialize)]
+#[serde(try_from = "Size")]
+pub struct BlockSize(pub u32);
+
+impl TryFrom<Size> for BlockSize {
+    type Error = String;
+
+    fn try_from(Size(bytes): Size) -> Result<Self, String> {
+        match bytes {
+            512 => Ok(Self(512)),
+            4096 => Ok(Self(4096)),
+            _ => Err(format!("{bytes} is not a supported block size; use 512 or 4096")),
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Listen {
+    #[serde(with = "text")]
+    pub address: Address,
+    #[serde(flatten)]
+    pub settings: Settings,
+}
+
+impl FromStr for Listen {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        Ok(Self { address: text.parse()?, settings: Settings::new() })
+    }
+}
+
+impl Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
+
+#[derive(PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostTable {
+    pub nqn: String,
+}
+
+impl FromStr for HostTable {
+    type Err = Infallible;
+
+    fn from_str(nqn: &str) -> Result<Self, Infallible> {
+        Ok(Self { nqn: nqn.to_owned() })
+    }
+}
+
+impl Display for HostTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.nqn)
+    }
+}

@@ -1,0 +1,73 @@
+//! A model as a TOML file.
+
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use toml::Spanned;
+
+use super::default_disk_name;
+use super::tables::{
+    BlockSize, Discovery, DiskText, File, HostTable, Listen, NamespaceTable, SubsystemTable,
+};
+use crate::config::value::{Short, Size};
+use crate::config::{Error, Host, Key, Listener, Model, Namespace, Storage, Subsystem};
+
+/// Disks that no namespace serves are left out.
+pub fn to_toml(model: &Model) -> Result<String, Error> {
+    let transports = model.transports().filter(|transport| !transport.settings.is_empty());
+    let file = File {
+        transport: transports.map(|one| (one.name.clone(), bare(one.settings.clone()))).collect(),
+        discovery: Discovery {
+            listen: listen(model, DISCOVERY_NQN),
+            mdns: model.get(&Key::Mdns).is_some(),
+        },
+        referral: model.referrals().cloned().map(bare).collect(),
+        subsystem: model.subsystems().map(|one| subsystem(model, one)).collect::<Result<_, _>>()?,
+        ..File::default()
+    };
+    toml::to_string(&file).map_err(Error::invalid)
+}
+
+fn bare<T>(value: T) -> Spanned<T> {
+    Spanned::new(0..0, value)
+}
+
+fn listen(model: &Model, nqn: &str) -> Vec<Spanned<Short<Listen>>> {
+    let table = |Listener { address, settings, .. }| bare(Short(Listen { address, settings }));
+    model.listeners(nqn).into_iter().cloned().map(table).collect()
+}
+
+fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Error> {
+    let Subsystem { nqn, serial, model: name, allow_any_host, max_namespaces } = subsystem.clone();
+    let host = |Host { nqn, subsystem: _ }| bare(Short(HostTable { nqn }));
+    let namespaces = model.namespaces(&nqn).map(|one| namespace(model, one).map(bare));
+    Ok(SubsystemTable {
+        serial: serial.map(bare),
+        model: name.map(bare),
+        max_namespaces: max_namespaces.map(bare),
+        listen: Some(listen(model, &nqn)),
+        allow_any_host,
+        hosts: model.hosts(&nqn).cloned().map(host).collect(),
+        namespace: namespaces.collect::<Result<_, _>>()?,
+        nqn: bare(nqn),
+    })
+}
+
+fn namespace(model: &Model, namespace: &Namespace) -> Result<NamespaceTable, Error> {
+    let Namespace { subsystem, nsid, disk: name, uuid, nguid, eui64 } = namespace.clone();
+    let disk = model.disk(&name)?;
+    let limit = |amount| (amount != 0).then_some(amount);
+    Ok(NamespaceTable {
+        nsid: Some(nsid),
+        disk: bare(DiskText(disk.storage.clone())),
+        name: (name != default_disk_name(&subsystem, nsid)).then_some(name),
+        block_size: (disk.block_bytes != 512).then_some(BlockSize(disk.block_bytes)),
+        read_only: matches!(disk.storage, Storage::File { read_only: true, .. }),
+        direct: matches!(disk.storage, Storage::File { direct: true, .. }),
+        uuid: uuid.or(disk.uuid),
+        nguid,
+        eui64,
+        max_iops: limit(disk.limits.commands),
+        max_bandwidth: limit(disk.limits.bytes).map(Size),
+        max_read_bandwidth: limit(disk.limits.read_bytes).map(Size),
+        max_write_bandwidth: limit(disk.limits.write_bytes).map(Size),
+    })
+}

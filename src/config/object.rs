@@ -1,0 +1,381 @@
+//! The things that a target is made of.
+//!
+//! Their serialised form is the state file's, so a new field needs a default.
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use longbus_target::{SubsystemOptions, Target};
+use longbus_wire::Address;
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::value::{Hex, is_default, text};
+use super::{Error, transports};
+use crate::size;
+
+/// Options that a transport reads for itself.
+pub type Settings = serde_json::Map<String, serde_json::Value>;
+
+/// Names an object. Objects start in this order and stop in the reverse, so that a host which
+/// reaches a listener finds everything behind it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Key {
+    Transport(String),
+    Disk(String),
+    Subsystem(String),
+    /// The subsystem, then the host.
+    Host(String, String),
+    Namespace(String, u32),
+    Referral(#[serde(with = "text")] Address, String),
+    Listener(#[serde(with = "text")] Address, String),
+    Mdns,
+}
+
+impl Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Transport(name) => write!(f, "transport {name:?}"),
+            Self::Disk(name) => write!(f, "disk {name:?}"),
+            Self::Subsystem(nqn) => write!(f, "subsystem {nqn:?}"),
+            Self::Host(nqn, host) => write!(f, "host {host:?} in {nqn:?}"),
+            Self::Namespace(nqn, nsid) => write!(f, "namespace {nsid} in {nqn:?}"),
+            Self::Referral(address, nqn) => write!(f, "referral to {nqn:?} at {address}"),
+            Self::Listener(address, nqn) => write!(f, "listener on {address} for {nqn:?}"),
+            Self::Mdns => f.write_str("mDNS announcement"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Object {
+    Transport(Transport),
+    Disk(Disk),
+    Subsystem(Subsystem),
+    Host(Host),
+    Namespace(Namespace),
+    Referral(Referral),
+    Listener(Listener),
+    Mdns,
+}
+
+impl Object {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Transport(one) => Key::Transport(one.name.clone()),
+            Self::Disk(one) => Key::Disk(one.name.clone()),
+            Self::Subsystem(one) => Key::Subsystem(one.nqn.clone()),
+            Self::Host(one) => Key::Host(one.subsystem.clone(), one.nqn.clone()),
+            Self::Namespace(one) => Key::Namespace(one.subsystem.clone(), one.nsid),
+            Self::Referral(one) => Key::Referral(one.address.clone(), one.nqn.clone()),
+            Self::Listener(one) => Key::Listener(one.address.clone(), one.subsystem.clone()),
+            Self::Mdns => Key::Mdns,
+        }
+    }
+
+    /// What must exist first. Removing any of it removes this too.
+    pub fn needs(&self) -> Vec<Key> {
+        let subsystem = |nqn: &String| Key::Subsystem(nqn.clone());
+        match self {
+            Self::Host(one) => vec![subsystem(&one.subsystem)],
+            Self::Namespace(one) => vec![subsystem(&one.subsystem), Key::Disk(one.disk.clone())],
+            Self::Listener(one) => {
+                let mut needs = vec![Key::Transport(one.address.transport.clone())];
+                needs.extend((one.subsystem != DISCOVERY_NQN).then(|| subsystem(&one.subsystem)));
+                needs
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// What no other object may have too, in words.
+    pub(super) fn exclusive(&self) -> Vec<String> {
+        let Self::Namespace(one) = self else { return Vec::new() };
+        let nguid = one.nguid.or(one.uuid.map(|uuid| Hex(uuid.into_bytes())));
+        let identifiers = [
+            one.uuid.map(|uuid| format!("UUID {uuid}")),
+            nguid.map(|nguid| format!("NGUID {nguid}")),
+            one.eui64.map(|eui64| format!("EUI-64 {eui64}")),
+        ];
+        let within =
+            identifiers.into_iter().flatten().map(|id| format!("{id} in {:?}", one.subsystem));
+        within.chain([format!("disk {:?}", one.disk)]).collect()
+    }
+
+    /// Whether it can become `new` while it runs. Otherwise it restarts, with all that needs it.
+    pub(super) fn can_become(&self, new: &Self) -> bool {
+        match (self, new) {
+            (Self::Disk(old), Self::Disk(new)) => old.is_same_disk(new) && old.uuid == new.uuid,
+            (Self::Subsystem(old), Self::Subsystem(new)) => {
+                *new == Subsystem { allow_any_host: new.allow_any_host, ..old.clone() }
+            }
+            _ => false,
+        }
+    }
+
+    /// Refuses what could not start, whatever else there is.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        match self {
+            Self::Transport(one) => transports::check(one),
+            Self::Disk(one) => one.check(),
+            Self::Subsystem(one) if one.nqn == DISCOVERY_NQN => {
+                Err(Error::invalid("the discovery subsystem is built in; choose another name"))
+            }
+            Self::Subsystem(one) => {
+                Ok(Target::check_name("subsystem", &one.nqn).and(one.options().check())?)
+            }
+            Self::Host(one) => Ok(Target::check_name("host", &one.nqn)?),
+            Self::Namespace(one) => one.check(),
+            Self::Referral(one) => one.check(),
+            Self::Listener(_) | Self::Mdns => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Transport {
+    /// In lower case.
+    pub name: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+/// What SPDK calls a bdev.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Disk {
+    pub name: String,
+    pub storage: Storage,
+    pub block_bytes: u32,
+    /// Filled in when the disk is first opened.
+    pub uuid: Option<Uuid>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub limits: Limits,
+}
+
+impl Disk {
+    pub fn new(name: String, storage: Storage) -> Self {
+        Self { name, storage, block_bytes: 512, uuid: None, limits: Limits::default() }
+    }
+
+    /// Whether `new` describes this disk, perhaps grown.
+    pub fn is_same_disk(&self, new: &Self) -> bool {
+        self.block_bytes == new.block_bytes
+            && match (&self.storage, &new.storage) {
+                (Storage::Null(old), Storage::Null(new)) => old <= new,
+                (old, new) => old == new,
+            }
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let Self { name, block_bytes, .. } = self;
+        let cause = match self.storage {
+            _ if name.is_empty() || name.len() > 255 || name.contains(char::is_control) => {
+                format!("the disk name {name:?} is not 1 to 255 bytes without control characters")
+            }
+            _ if !matches!(block_bytes, 512 | 4096) => {
+                format!("{block_bytes} is not a supported block size; use 512 or 4096")
+            }
+            _ if self.uuid.is_some_and(|uuid| uuid.is_nil()) => {
+                "a UUID must not be zero; leave it out to have one made".to_owned()
+            }
+            Storage::Memory(0) | Storage::Null(0) => {
+                format!("the disk's size is zero; make it at least {block_bytes} bytes")
+            }
+            Storage::Memory(bytes) | Storage::Null(bytes)
+                if !bytes.is_multiple_of((*block_bytes).into()) =>
+            {
+                let whole = u128::from(bytes).next_multiple_of((*block_bytes).into());
+                format!(
+                    "{bytes} bytes is not a whole number of {block_bytes}-byte blocks; \
+                     make it {whole} bytes"
+                )
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(cause))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Storage {
+    /// Its size in bytes.
+    Memory(u64),
+    Null(u64),
+    File {
+        path: PathBuf,
+        read_only: bool,
+        direct: bool,
+        /// It was made by `bdev_uring_create`, and is listed so. Both kinds work alike.
+        uring: bool,
+    },
+}
+
+impl Storage {
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self::File { path: path.into(), read_only: false, direct: false, uring: false }
+    }
+
+    /// Sets the options of a file, and refuses them for other storage.
+    pub fn with_access(mut self, read_only: bool, direct: bool) -> Result<Self, Error> {
+        match &mut self {
+            Self::File { read_only: r, direct: d, .. } => (*r, *d) = (read_only, direct),
+            _ if read_only || direct => {
+                return Err(Error::invalid(
+                    "ro and direct are for files and block devices; leave them out",
+                ));
+            }
+            _ => {}
+        }
+        Ok(self)
+    }
+}
+
+impl FromStr for Storage {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let size = |text: &str| size::parse(text.trim()).map_err(Error::invalid);
+        let (kind, rest) = text.split_once(':').unwrap_or_default();
+        match kind.to_ascii_lowercase().as_str() {
+            "mem" => size(rest).map(Self::Memory),
+            "null" => size(rest).map(Self::Null),
+            "rbd" => Err(Error::invalid("rbd: disks are not supported; map the image first")),
+            _ if text.is_empty() => Err(Error::invalid("name a file, mem:SIZE or null:SIZE")),
+            _ => Ok(Self::file(text)),
+        }
+    }
+}
+
+impl Display for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let exact = |bytes: u64| {
+            let short = size::display(bytes).replace(' ', "");
+            if size::parse(&short) == Ok(bytes) { short } else { bytes.to_string() }
+        };
+        match self {
+            Self::Memory(bytes) => write!(f, "mem:{}", exact(*bytes)),
+            Self::Null(bytes) => write!(f, "null:{}", exact(*bytes)),
+            Self::File { path, .. } => path.display().fmt(f),
+        }
+    }
+}
+
+/// The most that the namespace of a disk may do in a second. Zero is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub commands: u64,
+    pub bytes: u64,
+    pub read_bytes: u64,
+    pub write_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Subsystem {
+    pub nqn: String,
+    /// By default it is derived from the name.
+    pub serial: Option<String>,
+    pub model: Option<String>,
+    pub allow_any_host: bool,
+    /// The highest namespace identifier.
+    pub max_namespaces: Option<u32>,
+}
+
+impl Subsystem {
+    pub fn options(&self) -> SubsystemOptions {
+        let mut options = SubsystemOptions::default();
+        options.serial.clone_from(&self.serial);
+        options.model.clone_from(&self.model);
+        options.allow_any_host = self.allow_any_host;
+        options.max_namespaces = self.max_namespaces;
+        options
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Host {
+    pub subsystem: String,
+    pub nqn: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Namespace {
+    pub subsystem: String,
+    pub nsid: u32,
+    pub disk: String,
+    /// By default, the disk's.
+    pub uuid: Option<Uuid>,
+    /// By default, the bytes of the UUID.
+    pub nguid: Option<Hex<16>>,
+    pub eui64: Option<Hex<8>>,
+}
+
+impl Namespace {
+    fn check(&self) -> Result<(), Error> {
+        if self.uuid.is_some_and(|uuid| uuid.is_nil())
+            || self.nguid.is_some_and(|id| id.nonzero().is_none())
+            || self.eui64.is_some_and(|id| id.nonzero().is_none())
+        {
+            return Err(Error::invalid("a UUID, NGUID or EUI-64 must not be zero; leave it out"));
+        }
+        Ok(())
+    }
+}
+
+/// A subsystem's presence on an address. The port is open while any listener names it.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Listener {
+    /// It may be the discovery subsystem, which is on every open port anyway.
+    pub subsystem: String,
+    #[serde(with = "text")]
+    pub address: Address,
+    /// The port's, so listeners that share one must agree or give none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+}
+
+impl Listener {
+    pub fn new(subsystem: &str, address: Address) -> Self {
+        Self { subsystem: subsystem.to_owned(), address, settings: Settings::new() }
+    }
+}
+
+/// An entry of the discovery log that points to another target.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Referral {
+    #[serde(with = "text")]
+    pub address: Address,
+    #[serde(default = "discovery_nqn")]
+    pub nqn: String,
+}
+
+impl Referral {
+    fn check(&self) -> Result<(), Error> {
+        let Self { address, nqn } = self;
+        if !matches!(address.transport.as_str(), "tcp" | "rdma") {
+            return Err(Error::invalid(format!("cannot refer to {address}; use tcp or rdma")));
+        }
+        if address.socket.ip().is_unspecified() || address.socket.port() == 0 {
+            return Err(Error::invalid(format!(
+                "no host could connect to {address}; give the referral a real address and port"
+            )));
+        }
+        Ok(Target::check_name("subsystem", nqn)?)
+    }
+}
+
+fn discovery_nqn() -> String {
+    DISCOVERY_NQN.to_owned()
+}

@@ -1,0 +1,20 @@
+//! The transports that are built in.
+
+use longbus_target::Target;
+use longbus_target::transport::Factory;
+use serde_json::json;
+
+use super::{Error, Transport};
+
+pub fn register(target: &Target) -> Result<(), Error> {
+    Ok(target.register_transport(longbus_tcp::Tcp)?)
+}
+
+/// Refuses a transport that is not built in, or settings that it does not take.
+pub fn check(Transport { name, settings }: &Transport) -> Result<(), Error> {
+    let checked = match name.as_str() {
+        "tcp" => longbus_tcp::Tcp.create(&json!(settings)).map(drop),
+        _ => return Err(Error::invalid(format!("transport {name:?} is not supported; use tcp"))),
+    };
+    checked.map_err(|cause| Error::invalid(cause).at(format!("transport {name}")))
+}

@@ -1,0 +1,144 @@
+//! Methods that make, change and delete disks.
+
+use std::path::{self, PathBuf};
+
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::Method::{Call, Change};
+use super::{Method, Params};
+use crate::config::{Command, Disk, Error, Key, Object, Storage};
+use crate::serve::{Current, Server};
+
+pub const MIB: u64 = 1 << 20;
+
+pub const METHODS: &[(&str, Method)] = &[
+    ("bdev_malloc_create", Change(create_malloc)),
+    ("bdev_malloc_delete", Change(|current, params| delete(current, params, "malloc"))),
+    ("bdev_null_create", Change(create_null)),
+    ("bdev_null_delete", Change(|current, params| delete(current, params, "null"))),
+    ("bdev_null_resize", Change(resize_null)),
+    ("bdev_aio_create", Change(|_, params| create_file(params, false))),
+    ("bdev_aio_delete", Change(|current, params| delete(current, params, "aio"))),
+    ("bdev_aio_rescan", Call(|server, params| rescan(server, params, "aio"))),
+    ("bdev_uring_create", Change(|_, params| create_file(params, true))),
+    ("bdev_uring_delete", Change(|current, params| delete(current, params, "uring"))),
+    ("bdev_uring_rescan", Call(|server, params| rescan(server, params, "uring"))),
+    ("bdev_set_qos_limit", Change(set_limits)),
+];
+
+/// The word for a kind of disk in the names of methods.
+pub fn module(storage: &Storage) -> &'static str {
+    match storage {
+        Storage::Memory(_) => "malloc",
+        Storage::Null(_) => "null",
+        Storage::File { uring: false, .. } => "aio",
+        Storage::File { uring: true, .. } => "uring",
+    }
+}
+
+fn create_malloc(current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let mut names = (0..).map(|number| format!("Malloc{number}"));
+    let name = params.optional("name")?;
+    let name = name.or_else(|| names.find(|name| current.is_free(&Key::Disk(name.clone()))));
+    create_sized(params, name.unwrap_or_default(), Storage::Memory)
+}
+
+fn create_null(_: &Current, params: &mut Params) -> Result<Command, Error> {
+    let name = params.required("name")?;
+    create_sized(params, name, Storage::Null)
+}
+
+fn create_sized(
+    params: &mut Params,
+    name: String,
+    storage: fn(u64) -> Storage,
+) -> Result<Command, Error> {
+    let block_bytes: u32 = params.required("block_size")?;
+    let size_bytes = product(params.required("num_blocks")?, block_bytes.into())?;
+    params.unsupported(&["md_size", "dif_type", "dif_is_head_of_md", "dif_pi_format"])?;
+    params.tuning(&[
+        "md_interleave",
+        "numa_id",
+        "optimal_io_boundary",
+        "optimal_write_size",
+        "physical_block_size",
+        "preferred_unmap_alignment",
+        "preferred_unmap_granularity",
+        "preferred_write_alignment",
+        "preferred_write_granularity",
+    ]);
+    create(params, Disk { block_bytes, ..Disk::new(name, storage(size_bytes)) })
+}
+
+fn create_file(params: &mut Params, uring: bool) -> Result<Command, Error> {
+    let path = path::absolute(params.required::<PathBuf>("filename")?);
+    let path = path.map_err(|error| Error::invalid(error).at("filename"))?;
+    let (read_only, direct) = (params.flag("readonly")?, params.flag("direct")?);
+    let block_bytes = params.optional("block_size")?.filter(|bytes| *bytes != 0).unwrap_or(512);
+    params.tuning(&["fallocate", "nowait"]);
+    let storage = Storage::File { path, read_only, direct, uring };
+    let name = params.required("name")?;
+    create(params, Disk { block_bytes, ..Disk::new(name, storage) })
+}
+
+fn create(params: &mut Params, disk: Disk) -> Result<Command, Error> {
+    let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
+    Ok(Command::Add(Object::Disk(Disk { uuid, ..disk })))
+}
+
+fn product(count: u64, unit: u64) -> Result<u64, Error> {
+    let large = || Error::invalid(format!("{count} times {unit} bytes is too large"));
+    count.checked_mul(unit).ok_or_else(large)
+}
+
+/// The disk that the call names, which must be of the method's kind.
+fn named(current: &Current, params: &mut Params, kind: &str) -> Result<Disk, Error> {
+    let disk = current.model.disk(&params.required::<String>("name")?)?;
+    match module(&disk.storage) {
+        actual if actual == kind => Ok(disk.clone()),
+        actual => Err(Error::not_found(format!(
+            "{kind} disk {:?}; use the bdev_{actual}_ method for it",
+            disk.name
+        ))),
+    }
+}
+
+fn delete(current: &Current, params: &mut Params, kind: &str) -> Result<Command, Error> {
+    Ok(Command::Remove(Key::Disk(named(current, params, kind)?.name)))
+}
+
+fn resize_null(current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let old = named(current, params, "null")?;
+    let storage = Storage::Null(product(params.required("new_size")?, MIB)?);
+    let new = Disk { storage, ..old.clone() };
+    if !old.is_same_disk(&new) {
+        return Err(Error::invalid(format!(
+            "{:?} is {}, and can only grow",
+            old.name, old.storage
+        )));
+    }
+    Ok(Command::Change(Object::Disk(new)))
+}
+
+fn rescan(server: &Server, params: &mut Params, kind: &str) -> Result<Value, Error> {
+    let disk = named(&server.current(), params, kind)?;
+    params.finish()?;
+    server.rescan(&disk.name).map(|()| json!(true))
+}
+
+fn set_limits(current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let mut disk = current.model.disk(&params.required::<String>("name")?)?.clone();
+    let limits = &mut disk.limits;
+    for (name, limit, unit) in [
+        ("rw_ios_per_sec", &mut limits.commands, 1),
+        ("rw_mbytes_per_sec", &mut limits.bytes, MIB),
+        ("r_mbytes_per_sec", &mut limits.read_bytes, MIB),
+        ("w_mbytes_per_sec", &mut limits.write_bytes, MIB),
+    ] {
+        if let Some(amount) = params.optional(name)? {
+            *limit = product(amount, unit)?;
+        }
+    }
+    Ok(Command::Change(Object::Disk(disk)))
+}

@@ -1,0 +1,118 @@
+//! The methods behind `save_config` and `load_config`.
+
+use serde_json::{Value, json};
+
+use super::Method::Call;
+use super::bdev::module;
+use super::bdev_views::limits_json;
+use super::nvmf_views::{referral_json, transport_json};
+use super::params::{address_json, compact};
+use super::{Method, Params, methods};
+use crate::config::value::is_default;
+use crate::config::{Disk, Error, Object, Storage};
+use crate::serve::Server;
+
+pub const METHODS: &[(&str, Method)] = &[
+    ("rpc_get_methods", Call(get_methods)),
+    ("spdk_get_version", Call(|_, _| Ok(version()))),
+    ("framework_get_subsystems", Call(|_, _| Ok(subsystems()))),
+    ("framework_get_config", Call(get_config)),
+    ("framework_start_init", Call(|_, _| Ok(json!(true)))),
+    ("framework_wait_init", Call(|_, _| Ok(json!(true)))),
+];
+
+fn get_methods(_: &Server, params: &mut Params) -> Result<Value, Error> {
+    params.flag("include_aliases")?;
+    // `load_config` goes round for as long as it is offered this one.
+    let hidden = params.flag("current")?.then_some("framework_start_init");
+    Ok(methods().map(|(name, _)| *name).filter(|name| Some(*name) != hidden).collect())
+}
+
+/// Clients choose their calls by the numbers, so those are of the release that we follow.
+fn version() -> Value {
+    json!({
+        "version": concat!("Longbus ", env!("CARGO_PKG_VERSION"), " (JSON-RPC of SPDK v26.05)"),
+        "fields": { "major": 26, "minor": 5, "patch": 0, "suffix": "-longbus" },
+    })
+}
+
+fn subsystems() -> Value {
+    json!([
+        { "subsystem": "bdev", "depends_on": [] },
+        { "subsystem": "nvmf", "depends_on": ["bdev"] },
+    ])
+}
+
+fn get_config(server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let name: String = params.required("name")?;
+    params.flag("with_batches")?;
+    if !matches!(name.as_str(), "bdev" | "nvmf") {
+        return Err(Error::not_found(format!("framework subsystem {name:?}; use bdev or nvmf")));
+    }
+    let model = server.current().model.clone();
+    let calls = model.objects().flat_map(calls).filter(|(method, _)| method.starts_with(&name));
+    Ok(calls
+        .map(|(method, params)| json!({ "method": method, "params": compact(params) }))
+        .collect())
+}
+
+/// The calls that would make an object again.
+fn calls(object: &Object) -> Vec<(String, Value)> {
+    let (method, params) = match object {
+        Object::Disk(disk) => return disk_calls(disk),
+        Object::Transport(one) => {
+            ("nvmf_create_transport", transport_json(&one.name, &json!(one.settings)))
+        }
+        Object::Subsystem(one) => (
+            "nvmf_create_subsystem",
+            json!({
+                "nqn": one.nqn,
+                "allow_any_host": one.allow_any_host,
+                "serial_number": one.serial,
+                "model_number": one.model,
+                "max_namespaces": one.max_namespaces,
+            }),
+        ),
+        Object::Host(one) => {
+            ("nvmf_subsystem_add_host", json!({ "nqn": one.subsystem, "host": one.nqn }))
+        }
+        Object::Namespace(one) => {
+            let namespace = compact(json!({
+                "nsid": one.nsid,
+                "bdev_name": one.disk,
+                "uuid": one.uuid,
+                "nguid": one.nguid,
+                "eui64": one.eui64,
+            }));
+            ("nvmf_subsystem_add_ns", json!({ "nqn": one.subsystem, "namespace": namespace }))
+        }
+        Object::Referral(one) => ("nvmf_discovery_add_referral", referral_json(one)),
+        Object::Listener(one) => (
+            "nvmf_subsystem_add_listener",
+            json!({ "nqn": one.subsystem, "listen_address": address_json(&one.address) }),
+        ),
+        Object::Mdns => ("nvmf_publish_mdns_prr", json!({})),
+    };
+    vec![(method.to_owned(), params)]
+}
+
+fn disk_calls(Disk { name, storage, block_bytes, uuid, limits }: &Disk) -> Vec<(String, Value)> {
+    let mut params = json!({ "name": name, "block_size": block_bytes, "uuid": uuid });
+    match storage {
+        Storage::Memory(bytes) | Storage::Null(bytes) => {
+            params["num_blocks"] = json!(bytes / u64::from(*block_bytes));
+        }
+        Storage::File { path, read_only, direct, .. } => {
+            params["filename"] = json!(path.to_string_lossy());
+            params["readonly"] = json!(read_only.then_some(true));
+            params["direct"] = json!(direct.then_some(true));
+        }
+    }
+    let mut calls = vec![(format!("bdev_{}_create", module(storage)), params)];
+    if !is_default(limits) {
+        let mut params = limits_json(limits);
+        params["name"] = json!(name);
+        calls.push(("bdev_set_qos_limit".to_owned(), params));
+    }
+    calls
+}

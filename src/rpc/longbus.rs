@@ -1,0 +1,29 @@
+//! Methods that SPDK does not have.
+
+use serde_json::{Value, json};
+
+use super::Method::Call;
+use super::{Method, Params};
+use crate::config::Error;
+use crate::serve::Server;
+
+pub const METHODS: &[(&str, Method)] =
+    &[("longbus_get_status", Call(get_status)), ("longbus_get_config", Call(get_config))];
+
+fn get_status(server: &Server, _: &mut Params) -> Result<Value, Error> {
+    let current = server.current();
+    let offline = current.offline.iter().map(
+        |(key, error)| json!({ "object": key.to_string(), "key": key, "reason": error.to_string() }),
+    );
+    Ok(json!({
+        "pid": std::process::id(),
+        "version": env!("CARGO_PKG_VERSION"),
+        "offline": offline.collect::<Vec<_>>(),
+    }))
+}
+
+/// What is served, as the text of a configuration file.
+fn get_config(server: &Server, _: &mut Params) -> Result<Value, Error> {
+    let model = server.current().model.clone();
+    crate::config::file::to_toml(&model).map(Value::String)
+}

@@ -1,0 +1,280 @@
+//! What starting, changing and stopping each kind of object does to the target.
+//!
+//! Any of these may wait for a disk. The caller keeps two calls from touching one object at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZero;
+use std::sync::{Arc, Mutex};
+
+use longbus_block::{Backend, FileDisk, FileOptions, Info, MemoryDisk, NullDisk};
+use longbus_target::{NamespaceOptions, Options, RateLimits, Target};
+use longbus_wire::Address;
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use serde_json::json;
+
+use super::lock;
+use super::mdns::Announcer;
+use crate::config::{Disk, Error, Key, Limits, Listener, Namespace, Object, Settings, Step};
+use crate::config::{Storage, transports};
+
+pub struct Effects {
+    pub target: Target,
+    pub options: Options,
+    disks: Mutex<BTreeMap<String, OpenDisk>>,
+    ports: Mutex<Ports>,
+}
+
+#[derive(Clone)]
+struct OpenDisk {
+    backend: Arc<dyn Backend>,
+    definition: Disk,
+}
+
+#[derive(Default)]
+struct Ports {
+    /// By the address that was asked for.
+    open: BTreeMap<Address, Port>,
+    mdns: Option<Announcer>,
+}
+
+struct Port {
+    /// It differs from the address that was asked for if that had port 0.
+    bound: Address,
+    settings: Settings,
+    users: usize,
+}
+
+impl Ports {
+    fn announce(&mut self) {
+        if let Some(mdns) = &mut self.mdns {
+            mdns.announce(self.open.values().map(|port| port.bound.clone()).collect());
+        }
+    }
+}
+
+/// Ports that were opened ahead of their listeners.
+pub struct Opened<'a> {
+    effects: &'a Effects,
+    ports: Vec<Address>,
+}
+
+impl Drop for Opened<'_> {
+    fn drop(&mut self) {
+        for address in self.ports.drain(..) {
+            if let Err(error) = self.effects.leave_port(&address) {
+                tracing::error!("{error}");
+            }
+        }
+    }
+}
+
+impl Effects {
+    pub fn new(options: Options) -> Result<Self, Error> {
+        let target = Target::start(&options)?;
+        transports::register(&target)?;
+        Ok(Self { target, options, disks: Mutex::default(), ports: Mutex::default() })
+    }
+
+    /// Starts an object, and fills in the identifiers that it was given.
+    pub fn start(&self, object: &mut Object) -> Result<(), Error> {
+        let target = &self.target;
+        match object {
+            Object::Transport(one) => target.create_transport(&one.name, &json!(one.settings))?,
+            Object::Disk(disk) => {
+                let backend = open(disk)?;
+                disk.uuid.get_or_insert_with(|| backend.info().uuid);
+                let open = OpenDisk { backend, definition: disk.clone() };
+                lock(&self.disks).insert(disk.name.clone(), open);
+            }
+            Object::Subsystem(one) => target.add_subsystem(&one.nqn, &one.options())?,
+            Object::Host(one) => target.add_host(&one.subsystem, &one.nqn)?,
+            Object::Namespace(one) => self.add_namespace(one)?,
+            Object::Referral(one) => target.add_referral(&one.address, &one.nqn)?,
+            Object::Listener(one) => self.add_listener(one)?,
+            Object::Mdns => {
+                let mut ports = lock(&self.ports);
+                ports.mdns = Some(Announcer::start()?);
+                ports.announce();
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a change that `Object::can_become` allows. For a disk, `namespace` serves it.
+    pub fn update(&self, object: &Object, namespace: Option<&Namespace>) -> Result<(), Error> {
+        match object {
+            Object::Subsystem(one) => self.target.allow_any_host(&one.nqn, one.allow_any_host)?,
+            Object::Disk(disk) => {
+                let backend = self.disk(&disk.name)?.backend;
+                if let Storage::Null(size_bytes) = disk.storage {
+                    backend.rescan(Some(size_bytes))?;
+                }
+                let open = OpenDisk { backend, definition: disk.clone() };
+                lock(&self.disks).insert(disk.name.clone(), open);
+                if let Some(Namespace { subsystem, nsid, .. }) = namespace {
+                    self.target.set_limits(subsystem, *nsid, rate_limits(disk.limits))?;
+                    self.target.resize_namespace(subsystem, *nsid)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Returns once nothing of the object is in flight.
+    pub fn stop(&self, object: &Object) -> Result<(), Error> {
+        let target = &self.target;
+        match object {
+            Object::Transport(one) => target.destroy_transport(&one.name)?,
+            Object::Disk(disk) => {
+                // Closing a file may wait, so it is not done under the lock.
+                let open = lock(&self.disks).remove(&disk.name);
+                drop(open);
+            }
+            Object::Subsystem(one) => target.remove_subsystem(&one.nqn)?,
+            Object::Host(one) => target.remove_host(&one.subsystem, &one.nqn)?,
+            Object::Namespace(one) => target.remove_namespace(&one.subsystem, one.nsid)?,
+            Object::Referral(one) => target.remove_referral(&one.address, &one.nqn)?,
+            Object::Listener(Listener { subsystem, address, .. }) => {
+                if subsystem != DISCOVERY_NQN {
+                    target.remove_listener(subsystem, &self.bound(address))?;
+                }
+                self.leave_port(address)?;
+            }
+            Object::Mdns => {
+                let announcer = lock(&self.ports).mdns.take();
+                drop(announcer);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn rescan(&self, disk: &str, namespace: Option<&Namespace>) -> Result<(), Error> {
+        self.disk(disk)?.backend.rescan(None)?;
+        if let Some(Namespace { subsystem, nsid, .. }) = namespace {
+            self.target.resize_namespace(subsystem, *nsid)?;
+        }
+        Ok(())
+    }
+
+    /// Describes a disk, unless it is offline.
+    pub fn disk_info(&self, name: &str) -> Option<Info> {
+        self.disk(name).ok().map(|disk| disk.backend.info())
+    }
+
+    /// A listener's address, with the port that the kernel chose if it asked for port 0.
+    pub fn bound(&self, address: &Address) -> Address {
+        lock(&self.ports).open.get(address).map_or(address, |port| &port.bound).clone()
+    }
+
+    /// The reverse of [`bound`](Self::bound).
+    pub fn asked(&self, bound: &Address) -> Address {
+        let ports = lock(&self.ports);
+        ports.open.iter().find(|(_, port)| port.bound == *bound).map_or(bound, |(at, _)| at).clone()
+    }
+
+    /// Opens the new ports that `steps` need, as far as it can, and says what stopped it first.
+    /// One that must wait for a listener of the same port number to stop is left until then.
+    pub fn open_ports(&self, steps: &[Step]) -> (Opened<'_>, Result<(), Error>) {
+        let (mut opened, mut result) = (Opened { effects: self, ports: Vec::new() }, Ok(()));
+        let endpoint = |address: &Address| (address.transport.clone(), address.socket.port());
+        let leaving = steps.iter().filter_map(|step| match (&step.key, &step.old) {
+            (Key::Listener(address, _), Some(_)) => Some(endpoint(address)),
+            _ => None,
+        });
+        let leaving: BTreeSet<_> = leaving.collect();
+        for step in steps {
+            if let Some(Object::Listener(listener)) = &step.new
+                && !leaving.contains(&endpoint(&listener.address))
+            {
+                match self.join_port(listener) {
+                    Ok(()) => opened.ports.push(listener.address.clone()),
+                    Err(error) => result = result.and(Err(error)),
+                }
+            }
+        }
+        (opened, result)
+    }
+
+    fn disk(&self, name: &str) -> Result<OpenDisk, Error> {
+        let open = lock(&self.disks).get(name).cloned();
+        open.ok_or_else(|| Error::not_found(format!("open disk {name:?}")))
+    }
+
+    fn add_namespace(&self, namespace: &Namespace) -> Result<(), Error> {
+        let Namespace { subsystem, nsid, disk, uuid, nguid, eui64 } = namespace;
+        let OpenDisk { backend, definition } = self.disk(disk)?;
+        let mut options = NamespaceOptions::default();
+        options.nsid = Some(*nsid);
+        options.uuid = uuid.or(definition.uuid);
+        options.nguid = nguid.map(|id| id.0);
+        options.eui64 = eui64.map(|id| id.0);
+        self.target.add_namespace(subsystem, backend, &options)?;
+        Ok(self.target.set_limits(subsystem, *nsid, rate_limits(definition.limits))?)
+    }
+
+    fn add_listener(&self, listener: &Listener) -> Result<(), Error> {
+        let Listener { subsystem, address, .. } = listener;
+        self.join_port(listener)?;
+        let _opened = Opened { effects: self, ports: vec![address.clone()] };
+        if subsystem != DISCOVERY_NQN {
+            self.target.add_listener(subsystem, &self.bound(address))?;
+        }
+        self.join_port(listener)
+    }
+
+    /// Counts one more user of a port, and opens it for the first.
+    fn join_port(&self, listener: &Listener) -> Result<(), Error> {
+        let Listener { address, settings, .. } = listener;
+        let mut ports = lock(&self.ports);
+        if let Some(port) = ports.open.get_mut(address) {
+            if !settings.is_empty() && *settings != port.settings {
+                return Err(Error::invalid(format!(
+                    "{address} is open with other settings; give all its listeners the same"
+                )));
+            }
+            port.users += 1;
+            return Ok(());
+        }
+        let bound = self.target.listen(address, &json!(settings))?;
+        ports.open.insert(address.clone(), Port { bound, settings: settings.clone(), users: 1 });
+        ports.announce();
+        Ok(())
+    }
+
+    /// The last user has only discovery connections left to close, which wait for no disk.
+    fn leave_port(&self, address: &Address) -> Result<(), Error> {
+        let mut ports = lock(&self.ports);
+        let Some(port) = ports.open.get_mut(address) else { return Ok(()) };
+        port.users -= 1;
+        if port.users == 0 {
+            let bound = port.bound.clone();
+            ports.open.remove(address);
+            ports.announce();
+            self.target.stop_listening(&bound)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn open(disk: &Disk) -> Result<Arc<dyn Backend>, Error> {
+    Ok(match &disk.storage {
+        Storage::Memory(size) => Arc::new(MemoryDisk::new(*size, disk.block_bytes)?),
+        Storage::Null(size) => Arc::new(NullDisk::new(*size, disk.block_bytes)?),
+        Storage::File { path, read_only, direct, uring: _ } => {
+            let mut options = FileOptions::default();
+            options.block_bytes = disk.block_bytes;
+            (options.read_only, options.direct) = (*read_only, *direct);
+            Arc::new(FileDisk::open(path, &options)?)
+        }
+    })
+}
+
+fn rate_limits(Limits { commands, bytes, read_bytes, write_bytes }: Limits) -> RateLimits {
+    let mut limits = RateLimits::default();
+    limits.iops = NonZero::new(commands);
+    limits.bytes_per_second = NonZero::new(bytes);
+    limits.read_bytes_per_second = NonZero::new(read_bytes);
+    limits.write_bytes_per_second = NonZero::new(write_bytes);
+    limits
+}
