@@ -1,10 +1,12 @@
 //! What the commands that act as a host share: naming a target, reaching it, and printing.
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use longbus_auth::{Key, KeyError, dhchap, tls};
 use longbus_host::{Controller, DiscoveryLog, Error, Options};
 use longbus_wire::log::subtype;
 use longbus_wire::{Address, AddressError, Status, text};
@@ -65,6 +67,26 @@ pub struct HostArgs {
     /// Give up on a connection or a command after this long
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = positive_seconds)]
     timeout: Duration,
+    /// Authenticate with the DH-HMAC-CHAP key in this file
+    #[arg(long, value_name = "FILE", value_parser = dhchap_key, requires = "host_nqn")]
+    dhchap_key: Option<dhchap::Key>,
+    /// Have the subsystem prove the DH-HMAC-CHAP key in this file
+    #[arg(long, value_name = "FILE", value_parser = dhchap_key, requires = "dhchap_key")]
+    dhchap_controller_key: Option<dhchap::Key>,
+    /// Connect over TLS with the pre-shared key in this file
+    #[arg(long, value_name = "FILE", value_parser = tls_key, requires = "host_nqn")]
+    tls_key: Option<tls::Key>,
+    /// The version of the TLS identity: 1, 0 (which SPDK needs), 1-legacy or 0-legacy [default: 1]
+    #[arg(long, value_name = "VERSION", requires = "tls_key")]
+    tls_identity: Option<tls::Identity>,
+}
+
+fn dhchap_key(path: &str) -> Result<dhchap::Key, KeyError> {
+    Key::read(Path::new(path))?.into_dhchap()
+}
+
+fn tls_key(path: &str) -> Result<tls::Key, KeyError> {
+    Key::read(Path::new(path))?.into_tls()
 }
 
 impl HostArgs {
@@ -77,6 +99,10 @@ impl HostArgs {
         options.data_digest = self.data_digest;
         options.disable_flow_control = self.disable_sqflow;
         options.timeout = self.timeout;
+        options.dhchap_key.clone_from(&self.dhchap_key);
+        options.dhchap_controller_key.clone_from(&self.dhchap_controller_key);
+        options.tls_key.clone_from(&self.tls_key);
+        options.tls_identity = self.tls_identity.unwrap_or_default();
         options
     }
 }
@@ -114,6 +140,8 @@ fn with_remedy(error: Error) -> anyhow::Error {
             "check the name with `longbus discover`"
         }
         Error::Status(Status::CONNECT_INVALID_HOST) => "give an allowed name with --host-nqn",
+        Error::NoKey => "give this host's key with --dhchap-key",
+        Error::Tls(_) => "check the key and both names; SPDK needs --tls-identity 0",
         Error::Timeout(_) => "check the address, or raise --timeout",
         _ => return error.into(),
     };

@@ -47,7 +47,7 @@ fn every_identity_and_suite_finds_its_key_among_others_and_no_other_key_fits() {
 fn a_long_stream_crosses_a_full_socket_intact() {
     let key = Key::generate(Hash::Sha256).unwrap();
     let ((mut client, near), (mut server, far)) =
-        connect(&key, Identity::V1, &[key.clone()]).unwrap();
+        connect(&key, Identity::V1, std::slice::from_ref(&key)).unwrap();
     let mut random = fastrand::Rng::with_seed(6);
     let sent: Vec<_> = (0..=250).cycle().take(3 << 20).collect();
     let (mut unsent, mut received, mut blocked) = (&sent[..], Vec::new(), false);

@@ -32,6 +32,15 @@ pub enum Error {
     /// A command completed with this status. The queue is still usable.
     #[error("the target answered: {0}")]
     Status(Status),
+    /// The target asks for [`Options::dhchap_key`](crate::Options::dhchap_key).
+    #[error("authentication required, and no key was given")]
+    NoKey,
+    /// DH-HMAC-CHAP failed.
+    #[error("authentication failed: {0}")]
+    Authentication(longbus_auth::dhchap::Failure),
+    /// The TLS handshake failed.
+    #[error("no TLS connection: {0}")]
+    Tls(Arc<io::Error>),
     /// What the target reports is impossible, or beyond a documented limit.
     #[error("the target {0}")]
     Reply(&'static str),

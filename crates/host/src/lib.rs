@@ -24,6 +24,7 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod authenticate;
 mod blocks;
 mod controller;
 mod data;
@@ -41,6 +42,7 @@ pub use controller::Controller;
 pub use data::{Data, Done, Payload};
 pub use discovery::{DiscoveryLog, discover};
 pub use error::{Error, Result};
+pub use longbus_auth as auth;
 pub use longbus_wire as wire;
 pub use namespace::Namespace;
 pub use options::Options;

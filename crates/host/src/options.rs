@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use longbus_auth::{dhchap, tls};
 use longbus_wire::fabrics::{ANY_CONTROLLER, MAX_NQN_BYTES};
 use uuid::Uuid;
 
@@ -39,6 +40,16 @@ pub struct Options {
     /// The most data to send along with a command, if the target takes that much. It does not
     /// apply to Connect. Default: no limit of our own.
     pub max_in_capsule_bytes: u32,
+    /// The key to prove if the target asks for authentication.
+    pub dhchap_key: Option<dhchap::Key>,
+    /// The key that a subsystem must prove. Connecting fails if it does not.
+    pub dhchap_controller_key: Option<dhchap::Key>,
+    /// The hashes and groups to offer. Default: all.
+    pub dhchap_policy: dhchap::Policy,
+    /// Connect over TLS with this key. Only TCP has TLS.
+    pub tls_key: Option<tls::Key>,
+    /// How to name that key. Default: version 1, which SPDK 26.05 does not know.
+    pub tls_identity: tls::Identity,
 }
 
 impl Options {
@@ -56,6 +67,11 @@ impl Options {
             disable_flow_control: false,
             data_alignment_bytes: 4,
             max_in_capsule_bytes: u32::MAX,
+            dhchap_key: None,
+            dhchap_controller_key: None,
+            dhchap_policy: dhchap::Policy::default(),
+            tls_key: None,
+            tls_identity: tls::Identity::default(),
         }
     }
 
@@ -70,6 +86,8 @@ impl Options {
             "the keep-alive timeout must be at most a day"
         } else if !(4..=128).contains(&alignment) || !alignment.is_multiple_of(4) {
             "the data alignment must be a multiple of 4 from 4 to 128"
+        } else if self.dhchap_controller_key.is_some() && self.dhchap_key.is_none() {
+            "a controller key needs a host key too"
         } else {
             return Ok(());
         }))

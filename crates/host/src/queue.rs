@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use longbus_wire::fabrics::{Connect, ConnectData};
 use longbus_wire::opcode::{self, admin, nvm};
 use longbus_wire::zerocopy::IntoBytes;
-use longbus_wire::{Address, Command, Completion};
+use longbus_wire::{Address, Command, Completion, text};
 
 use crate::slots::{Expect, Slots};
 use crate::transport::{self, Transport};
@@ -17,8 +17,6 @@ use crate::{Data, Done, Error, Options, Result};
 pub(crate) const MAX_DATA_BYTES: u32 = 1 << 30;
 /// What every capsule of an admin or Fabrics command can carry.
 const ADMIN_IN_CAPSULE_BYTES: u32 = 8192;
-/// In the result of Connect: authenticate first.
-const AUTHENTICATION_REQUIRED: u64 = 3 << 17;
 const TIMEOUT_CHECKS: u32 = 8;
 
 /// A submission and completion queue, on a connection of its own. Dropping it disconnects.
@@ -63,9 +61,9 @@ impl Queue {
         data: &ConnectData,
     ) -> Result<(Self, Completion)> {
         // The size counts from zero, and one entry always stays empty.
-        let depth = connect.sqsize.get();
+        let (depth, nqn) = (connect.sqsize.get(), text::read(&data.subnqn));
         let mut queue = Self {
-            transport: transport::open(address, depth, options)?,
+            transport: transport::open(address, &nqn, depth, options)?,
             slots: Slots::new(depth),
             id: connect.qid.get(),
             in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,
@@ -77,9 +75,7 @@ impl Queue {
             connect.cattr |= Connect::DISABLE_FLOW_CONTROL;
         }
         let done = queue.execute(connect.into(), Data::Out(data.as_bytes().into()))?.success()?;
-        if done.completion.result.get() & AUTHENTICATION_REQUIRED != 0 {
-            return Err(Error::Unsupported("authentication, which the target requires,".into()));
-        }
+        queue.authenticate(done.completion.result.get(), &nqn, options)?;
         queue.in_capsule_bytes = ADMIN_IN_CAPSULE_BYTES.min(options.max_in_capsule_bytes);
         Ok((queue, done.completion))
     }

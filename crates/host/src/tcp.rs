@@ -3,16 +3,20 @@
 mod handshake;
 mod inbox;
 mod outbox;
+mod tls;
 
 use std::cell::RefCell;
+use std::io::Read;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
+use longbus_auth::tls::Session;
 use longbus_wire::Command;
 use longbus_wire::tcp::{Framing, kind};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
+use self::handshake::Opened;
 use self::inbox::{Bulk, Inbox};
 use self::outbox::Outbox;
 use crate::slots::Slots;
@@ -32,15 +36,18 @@ thread_local! {
 
 pub struct Connection {
     socket: TcpStream,
+    tls: Option<Box<Session>>,
     inbox: Inbox,
     outbox: Outbox,
 }
 
 impl Connection {
-    pub fn open(address: SocketAddr, depth: u16, options: &Options) -> Result<Self> {
-        let (socket, framing, max_h2c_bytes) = handshake::connect(address, options)?;
+    pub fn open(address: SocketAddr, nqn: &str, depth: u16, options: &Options) -> Result<Self> {
+        let Opened { socket, tls, framing, max_h2c_bytes } =
+            handshake::connect(address, nqn, options)?;
         Ok(Self {
             socket,
+            tls,
             inbox: Inbox::new(framing, options.data_alignment_bytes),
             outbox: Outbox::new(framing, max_h2c_bytes, depth),
         })
@@ -48,7 +55,12 @@ impl Connection {
 
     /// Reads once, and says whether to read again.
     fn read(&mut self, slots: &mut Slots, scratch: &mut [u8]) -> Result<bool> {
-        let Self { socket, inbox, outbox } = self;
+        let Self { socket, tls, inbox, outbox } = self;
+        if let Some(session) = tls {
+            let received = session.receive(socket, scratch)?;
+            inbox.parse(&scratch[..received.len], slots, outbox)?;
+            return if received.closed { Err(Error::Closed) } else { Ok(false) };
+        }
         let (wanted, read) = match inbox.bulk(slots) {
             Some(Bulk::Into(buffer)) => (buffer.len(), recv(socket, buffer, RecvFlags::empty())?),
             Some(Bulk::Drop(len)) => {
@@ -90,7 +102,7 @@ impl Transport for Connection {
     }
 
     fn send(&mut self, slots: &mut Slots) -> Result<()> {
-        let sent = self.outbox.send(&self.socket, slots);
+        let sent = self.outbox.send(&self.socket, self.tls.as_deref_mut(), slots);
         if let Err(Error::Closed) = sent {
             // The target may have said why.
             self.receive(slots)?;
@@ -110,7 +122,7 @@ impl Transport for Connection {
     }
 
     fn has_unsent(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() || self.tls.as_ref().is_some_and(|session| session.has_unsent())
     }
 
     fn close(&mut self, cause: &Error) {
@@ -119,7 +131,13 @@ impl Transport for Connection {
             let mut pdu = Vec::new();
             Framing::put_termination(&mut pdu, kind::H2C_TERM_REQ, fatal, self.inbox.offender());
             // It is a courtesy: the caller already has the error that matters.
-            let _ = rustix::net::send(&self.socket, &pdu, SendFlags::NOSIGNAL);
+            let mut unsent = &pdu[..];
+            match &mut self.tls {
+                Some(session) => {
+                    drop(session.send(&self.socket, |record| unsent.read(record).unwrap_or(0)))
+                }
+                None => drop(rustix::net::send(&self.socket, unsent, SendFlags::NOSIGNAL)),
+            }
         }
         let _ = self.socket.shutdown(Shutdown::Both);
     }

@@ -24,10 +24,16 @@ pub trait Transport: AsFd + Send {
     fn close(&mut self, cause: &Error);
 }
 
-/// Opens a connection for a queue of `depth` commands.
-pub fn open(address: &Address, depth: u16, options: &Options) -> Result<Box<dyn Transport>> {
+/// Opens a connection for a queue of `depth` commands of subsystem `nqn`.
+pub fn open(
+    address: &Address,
+    nqn: &str,
+    depth: u16,
+    options: &Options,
+) -> Result<Box<dyn Transport>> {
     match address.transport.as_str() {
-        "tcp" => Ok(Box::new(tcp::Connection::open(address.socket, depth, options)?)),
+        "tcp" => Ok(Box::new(tcp::Connection::open(address.socket, nqn, depth, options)?)),
+        _ if options.tls_key.is_some() => Err(Error::Argument("only TCP has TLS")),
         other => Err(Error::Unsupported(format!("the transport {other:?}"))),
     }
 }

@@ -99,6 +99,7 @@ statuses! {
     CONNECT_CONTROLLER_BUSY = 0x181, "connect: controller busy";
     CONNECT_INVALID_PARAMETERS = 0x182, "connect: invalid parameters";
     CONNECT_INVALID_HOST = 0x184, "connect: host not allowed";
+    AUTHENTICATION_REQUIRED = 0x191, "authentication required";
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
     COMPARE_FAILURE = 0x285, "compare failure";

@@ -11,6 +11,10 @@ pub const DISCOVERY_NQN: &str = "nqn.2014-08.org.nvmexpress.discovery";
 pub const MAX_NQN_BYTES: usize = 223;
 /// In [`ConnectData::cntlid`]: make a new controller.
 pub const ANY_CONTROLLER: u16 = 0xffff;
+/// In the result of Connect: the host must authenticate before anything else.
+pub const AUTHENTICATION_REQUIRED: u64 = 1 << 17;
+/// Dword 10 of Authentication Send and Receive: SECP, SPSP1 and SPSP0 of NVMe's own protocols.
+pub const AUTHENTICATION_PROTOCOL: u32 = 0xe901_0100;
 
 layout! {
     /// The Connect command. It converts to and from a [`Command`].
@@ -118,6 +122,12 @@ pub mod csts {
     pub const SHUTDOWN_OCCURRING: u32 = 1 << 2;
     /// It is over.
     pub const SHUTDOWN_COMPLETE: u32 = 2 << 2;
+}
+
+/// Authentication Send or Receive, by its [`fctype`], of a message of up to `len_bytes`.
+pub fn authentication(fctype: u8, len_bytes: u32) -> Command {
+    let blank = Command::new(opcode::FABRICS, fctype.into());
+    Command { cdw10: AUTHENTICATION_PROTOCOL.into(), cdw11: len_bytes.into(), ..blank }
 }
 
 /// Reads a [`property`].

@@ -135,3 +135,33 @@ impl FromStr for Identity {
         by_name(Self::ALL, name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The keys and identities are test vectors of libnvme.
+    #[test]
+    fn version_1_identities_are_those_of_libnvme() {
+        for (key, expected) in [
+            (
+                "NVMeTLSkey-1:01:VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwNf9LrZ:",
+                "NVMe1R01 nqn.psk-test-host nqn.psk-test-subsys \
+                 iSbjiStwJ/1TrTvDlt2fjFmzvsytOJelidNnA+X5lEU=",
+            ),
+            (
+                "NVMeTLSkey-1:02:\
+                 VRLbtnN9AQb2WXW3c9+wEf/DRLz0QuLdbYvEhwtdWwP/w0S89ELi3W2LxIcLXVsDn8kXZQ==:",
+                "NVMe1R02 nqn.psk-test-host nqn.psk-test-subsys \
+                 QhW2+Rp6RzHlNtCslyRxMnwJ11tKKhz8JCAQpQ+XUD8f9td1VeH5h53yz2wKJG1a",
+            ),
+        ] {
+            let key = key.parse::<crate::Key>().unwrap().into_tls().unwrap();
+            let (host, subsystem) = names(expected).unwrap();
+            assert_eq!(
+                key.derive(Identity::V1, host, subsystem).unwrap().unwrap().identity,
+                expected
+            );
+        }
+    }
+}

@@ -5,16 +5,26 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::time::Instant;
 
+use longbus_auth::tls::Session;
 use longbus_wire::tcp::{CommonHeader, Fatal, Framing, Initialize, Terminate, flag, kind};
 use longbus_wire::zerocopy::IntoBytes;
 use rustix::net::RecvFlags;
 
+use super::tls;
 use crate::{Error, Options, Result, transport};
 
-/// Returns a non-blocking socket, its framing, and the most data that an H2CData PDU may carry.
-pub fn connect(address: SocketAddr, options: &Options) -> Result<(TcpStream, Framing, u32)> {
+pub struct Opened {
+    /// It does not block.
+    pub socket: TcpStream,
+    pub tls: Option<Box<Session>>,
+    pub framing: Framing,
+    /// The most data that an H2CData PDU may carry.
+    pub max_h2c_bytes: u32,
+}
+
+pub fn connect(address: SocketAddr, nqn: &str, options: &Options) -> Result<Opened> {
     let deadline = Instant::now() + options.timeout;
-    let mut socket = match TcpStream::connect_timeout(&address, options.timeout) {
+    let socket = match TcpStream::connect_timeout(&address, options.timeout) {
         Err(error) if error.kind() == ErrorKind::TimedOut => Err(Error::Timeout(options.timeout)),
         other => other.map_err(Error::from),
     }?;
@@ -27,18 +37,33 @@ pub fn connect(address: SocketAddr, options: &Options) -> Result<(TcpStream, Fra
         | (u8::from(options.data_digest) * flag::DATA_DIGEST);
     let mut pdu = Vec::new();
     Framing::default().put(&mut pdu, kind::IC_REQ, 0, &request, 0);
-    // A new socket always has room for this.
-    socket.write_all(&pdu)?;
+    let wait = || {
+        let left = deadline.checked_duration_since(Instant::now());
+        transport::sleep(socket.as_fd(), false, left.ok_or(Error::Timeout(options.timeout))?)
+    };
+    let mut tls = match &options.tls_key {
+        Some(key) => Some(tls::connect(&socket, (key, nqn), options, &pdu, wait)?),
+        // A new socket always has room for this.
+        None => (&socket).write_all(&pdu).map(|()| None)?,
+    };
 
+    let mut early = Vec::new();
     let reply = read_reply(|mut buffer| {
         while !buffer.is_empty() {
-            let left = deadline.checked_duration_since(Instant::now());
-            transport::sleep(socket.as_fd(), false, left.ok_or(Error::Timeout(options.timeout))?)?;
-            let read = super::recv(&socket, buffer, RecvFlags::empty())?;
+            let read = match &mut tls {
+                Some(session) => tls::read_early(&socket, session, &mut early, buffer)?,
+                None => super::recv(&socket, buffer, RecvFlags::empty())?,
+            };
             buffer = &mut buffer[read..];
+            if read == 0 {
+                wait()?;
+            }
         }
         Ok(())
     })?;
+    if !early.is_empty() {
+        return Err(Fatal::Sequence.into());
+    }
     let framing = Framing::negotiate(&reply)?;
     if framing.digests() & !request.dgst != 0 {
         return Err(Fatal::InvalidField(11).into());
@@ -50,7 +75,7 @@ pub fn connect(address: SocketAddr, options: &Options) -> Result<(TcpStream, Fra
     if max_h2c_bytes < 4096 {
         return Err(Fatal::InvalidField(12).into());
     }
-    Ok((socket, framing, max_h2c_bytes & !3))
+    Ok(Opened { socket, tls, framing, max_h2c_bytes: max_h2c_bytes & !3 })
 }
 
 fn read_reply(mut read_exact: impl FnMut(&mut [u8]) -> Result<()>) -> Result<Initialize> {

@@ -5,6 +5,7 @@ use std::io::IoSlice;
 use std::net::TcpStream;
 use std::ops::Range;
 
+use longbus_auth::tls::Session;
 use longbus_wire::tcp::{self, Fatal, Framing, Transfer, flag, kind};
 use longbus_wire::{Command, Completion, Sgl};
 use rustix::io::Errno;
@@ -143,8 +144,16 @@ impl Outbox {
         self.early.iter().any(|response| response.cid == cid)
     }
 
-    pub fn send(&mut self, socket: &TcpStream, slots: &mut Slots) -> Result<()> {
-        while !self.is_empty() {
+    pub fn send(
+        &mut self,
+        socket: &TcpStream,
+        mut tls: Option<&mut Session>,
+        slots: &mut Slots,
+    ) -> Result<()> {
+        if let Some(session) = &mut tls {
+            session.send(socket, |record| self.take(slots, record))?;
+        }
+        while tls.is_none() && !self.is_empty() {
             // The list of slices has to be initialised, so it should not be much too long.
             let sent = match self.pieces.len() {
                 0 => rustix::net::send(socket, &self.headers[self.start..], SendFlags::NOSIGNAL),
@@ -166,6 +175,25 @@ impl Outbox {
         let all_sent =
             |early: &mut Completion| self.ends[usize::from(early.cid.get())][0] <= self.sent;
         self.early.extract_if(.., all_sent).try_for_each(|response| slots.finish(response, false))
+    }
+
+    /// Moves the start of what is unsent to `room`, and returns how much that was.
+    fn take(&mut self, slots: &Slots, room: &mut [u8]) -> usize {
+        let mut filled = 0;
+        while filled < room.len() && !self.is_empty() {
+            let next = match self.pieces.front() {
+                Some(Piece { lead_bytes: 0, cid, range }) => {
+                    &slots.get(*cid).data.bytes()[range.clone()]
+                }
+                Some(piece) => &self.headers[self.start..][..piece.lead_bytes],
+                None => &self.headers[self.start..],
+            };
+            let len = next.len().min(room.len() - filled);
+            room[filled..][..len].copy_from_slice(&next[..len]);
+            filled += len;
+            self.advance(len);
+        }
+        filled
     }
 
     fn send_gathered<const N: usize>(
