@@ -4,6 +4,7 @@ mod config;
 mod discover;
 mod frames;
 mod identify;
+mod key;
 mod perf;
 mod rdma;
 mod remote;
@@ -30,6 +31,7 @@ enum Command {
     Discover(discover::Args),
     Identify(identify::Args),
     Perf(perf::Args),
+    Key(key::Args),
     Rdma(rdma::Args),
     Frames(frames::Args),
 }
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
         Command::Config(args) => config::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
+        Command::Key(args) => key::run(&args),
         Command::Perf(args) => perf::run(&args),
         Command::Rdma(args) => rdma::run(args),
         Command::Frames(args) => frames::run(args),

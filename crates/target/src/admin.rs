@@ -1,6 +1,7 @@
 //! Fabrics and admin commands. They run on the thread of their queue, and may lock and allocate.
 
 mod abort;
+mod authenticate;
 mod connect;
 mod discovery;
 mod events;
@@ -12,6 +13,7 @@ mod property;
 use longbus_wire::opcode::{admin, fctype};
 use longbus_wire::{Direction, Status};
 
+pub(crate) use self::authenticate::Proof;
 use crate::group::{Core, Step};
 use crate::transport::RequestId;
 
@@ -80,6 +82,8 @@ impl Core {
             Some(fctype::PROPERTY_SET) if queue.qid == 0 => {
                 return self.set_property(id, &controller);
             }
+            Some(fctype::AUTHENTICATION_SEND) => return self.authentication_send(id, &controller),
+            Some(fctype::AUTHENTICATION_RECEIVE) => return self.authentication_receive(id),
             Some(_) => return Err(Status::INVALID_OPCODE),
             // A host may keep a controller alive that it has not enabled.
             None if command.opcode == admin::KEEP_ALIVE => return Ok(Reply::Value(0)),

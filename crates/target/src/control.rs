@@ -83,6 +83,7 @@ impl Target {
             pool,
             groups: handles,
             config: Mutex::default(),
+            offload: Default::default(),
             discovery: Arc::new(Subsystem::new(DISCOVERY_NQN, &open)),
             started: Instant::now(),
         });

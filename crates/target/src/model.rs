@@ -32,7 +32,7 @@ pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};
 pub use self::throttle::RateLimits;
 pub(crate) use self::throttle::Throttle;
 use crate::Options;
-use crate::group::Message;
+use crate::group::{Message, Offload};
 use crate::transport::{Factory, Limits, Transport};
 
 pub(crate) struct Shared {
@@ -40,6 +40,7 @@ pub(crate) struct Shared {
     pub pool: Pool,
     pub groups: Vec<GroupHandle>,
     pub config: Mutex<Config>,
+    pub offload: Offload,
     pub discovery: Arc<Subsystem>,
     pub started: Instant,
 }
@@ -59,6 +60,7 @@ pub(crate) struct Config {
     pub subsystems: BTreeMap<String, Arc<Subsystem>>,
     /// Other discovery or NVM subsystems that the discovery log points to.
     pub referrals: BTreeSet<(Address, String)>,
+    pub dhchap: longbus_auth::dhchap::Policy,
     /// The discovery log's generation counter.
     pub generation: u64,
 }
@@ -76,6 +78,8 @@ pub(crate) struct Port {
     pub address: Address,
     pub driver: Arc<Driver>,
     pub options: Value,
+    /// Its connections must have a secure channel.
+    pub secure: bool,
 }
 
 /// Holds something up for as long as any clone of it exists.

@@ -37,6 +37,7 @@ use serde_json::Value;
 pub use self::cx::{Cx, Data, DataMut, Leases, Payload};
 pub use self::handles::{QueueId, Request, RequestId};
 pub use crate::group::{Queue, QueueState};
+pub use crate::keys::Keyring;
 pub use crate::model::{Controller, Registers};
 
 /// A kind of transport.
@@ -121,6 +122,12 @@ pub trait Listener: AsFd + Send {
     /// Every option as it is in force, as a JSON object.
     fn options(&self) -> Value;
 
+    /// Whether each connection is [secured](Cx::secured) before its first command. Discovery
+    /// entries then say that a secure channel is required.
+    fn is_secure(&self) -> bool {
+        false
+    }
+
     /// Takes the next connection without waiting. After an error it is left alone for a moment.
     fn accept(&mut self) -> io::Result<Option<Connection>>;
 }
@@ -180,6 +187,9 @@ pub trait Group {
     /// The host aborted a request whose data is being fetched; it will not be executed. If the
     /// fetch can be given up, [`Cx::fail`] it. The Abort command waits a second for it to return.
     fn abort(&mut self, _cx: &mut Cx<'_>, _request: RequestId) {}
+
+    /// A job of [`Cx::offload`] has returned `result`, and its queue is still open.
+    fn offloaded(&mut self, _cx: &mut Cx<'_>, _queue: QueueId, _result: Box<dyn Any + Send>) {}
 
     /// Its own counters, as a JSON object.
     fn statistics(&self) -> Value;

@@ -1,11 +1,14 @@
 //! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
 
+mod tls;
+
 use std::io::{self, ErrorKind, IoSliceMut, Read};
 use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
 use longbus_memory::Gather;
 use longbus_reactor::Interest;
+use longbus_target::auth::tls::Session;
 use longbus_target::transport::{Cx, QueueId, Request};
 use longbus_wire::Completion;
 
@@ -30,6 +33,7 @@ const HEADER_BYTES_PER_COMMAND: usize = 320;
 
 pub(crate) struct Connection {
     socket: TcpStream,
+    tls: Option<Box<Session>>,
     queue: QueueId,
     options: Options,
     receiver: Receiver,
@@ -43,9 +47,15 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub fn new(socket: TcpStream, queue: QueueId, options: Options) -> Self {
+    pub fn new(
+        socket: TcpStream,
+        tls: Option<Box<Session>>,
+        queue: QueueId,
+        options: Options,
+    ) -> Self {
         Self {
             socket,
+            tls,
             queue,
             options,
             receiver: Receiver::new(queue, options.capsule_limit()),
@@ -57,6 +67,9 @@ impl Connection {
     }
 
     pub fn receive(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8], counters: &mut Counters) {
+        if self.tls.is_some() && !self.lingering {
+            return self.receive_records(cx, buffer, counters);
+        }
         for _ in 0..RECEIVES_PER_TURN {
             counters.receives += 1;
             match self.receive_once(cx, buffer) {
@@ -90,18 +103,22 @@ impl Connection {
                 (got, rest.len(), 0, carried.len() + got)
             }
         };
-        match self.receiver.consume(cx, &mut self.outbox, direct, &buffer[..filled]) {
-            Ok(()) => {}
+        self.consume(cx, direct, &buffer[..filled]).map(|()| (got, room))
+    }
+
+    #[inline]
+    fn consume(&mut self, cx: &mut Cx<'_>, direct: usize, bytes: &[u8]) -> io::Result<()> {
+        match self.receiver.consume(cx, &mut self.outbox, direct, bytes) {
+            Ok(()) => Ok(()),
             Err(Ending::Terminate(fatal)) => {
                 self.lingering = true;
                 cx.disconnect_with_error(self.queue, &fatal);
-                return Err(ErrorKind::Interrupted.into());
+                Err(ErrorKind::Interrupted.into())
             }
             Err(Ending::Terminated(fatal)) => {
-                return Err(io::Error::other(format!("the host ended it for: {fatal}")));
+                Err(io::Error::other(format!("the host ended it for: {fatal}")))
             }
         }
-        Ok((got, room))
     }
 
     pub fn fetch(&mut self, cx: &mut Cx<'_>, request: Request) {
@@ -131,6 +148,31 @@ impl Connection {
         if self.outbox.is_empty() && !self.blocked {
             return;
         }
+        let sent = if self.tls.is_some() {
+            self.send_records(cx, counters)
+        } else {
+            self.send_plain(cx, counters)
+        };
+        let drained = match sent {
+            Ok(drained) => drained,
+            Err(error) => return self.lost(cx, Some(error)),
+        };
+        if self.blocked == drained {
+            self.blocked = !self.blocked;
+            let interest = if self.blocked { Interest::BOTH } else { Interest::READ };
+            if let Err(error) = cx.modify(&self.socket, self.queue.index(), interest) {
+                self.lost(cx, Some(error));
+            }
+        }
+        if self.lingering && drained {
+            // If this fails, the host has hung up, and the next read says so.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Returns whether everything has been sent.
+    #[inline]
+    fn send_plain(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) -> io::Result<bool> {
         while !self.outbox.is_empty() {
             let mut gather = Gather::default();
             self.outbox.gather(cx, &mut gather);
@@ -138,7 +180,7 @@ impl Connection {
             let (sent, offered) = match gather.send(&self.socket) {
                 Ok(sent) => (sent, gather.bytes()),
                 Err(error) if is_transient(&error) => break,
-                Err(error) => return self.lost(cx, Some(error)),
+                Err(error) => return Err(error),
             };
             counters.sent_bytes += sent as u64;
             self.outbox.advance(cx, sent);
@@ -146,17 +188,7 @@ impl Connection {
                 break;
             }
         }
-        if self.blocked == self.outbox.is_empty() {
-            self.blocked = !self.blocked;
-            let interest = if self.blocked { Interest::BOTH } else { Interest::READ };
-            if let Err(error) = cx.modify(&self.socket, self.queue.index(), interest) {
-                self.lost(cx, Some(error));
-            }
-        }
-        if self.lingering && self.outbox.is_empty() {
-            // If this fails, the host has hung up, and the next read says so.
-            let _ = self.socket.shutdown(Shutdown::Write);
-        }
+        Ok(self.outbox.is_empty())
     }
 
     /// The socket has ended or failed.

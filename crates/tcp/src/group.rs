@@ -1,16 +1,18 @@
 //! The connections of one I/O thread.
 
+use std::any::Any;
 use std::io;
-use std::net::TcpStream;
 
 use longbus_memory::Buffer;
 use longbus_reactor::{Event, Interest};
+use longbus_target::auth::tls::Acceptor;
 use longbus_target::transport::{self, Cx, QueueId, Request};
 use longbus_wire::Completion;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::connection::Connection;
+use crate::handshake::{Accepted, Handshakes};
 use crate::options::Options;
 
 /// Large enough for a batch, and small enough to stay in the CPU's second-level cache.
@@ -20,6 +22,8 @@ pub(crate) struct Group {
     options: Options,
     /// By queue index.
     connections: Vec<Option<Connection>>,
+    /// The queues that have no connection yet.
+    handshakes: Handshakes,
     /// Every connection receives into this, so an idle one has no buffer of its own.
     receive_buffer: Buffer,
     /// Connections that have something new to send.
@@ -41,6 +45,7 @@ impl Group {
         Ok(Self {
             options,
             connections: Vec::new(),
+            handshakes: Handshakes::default(),
             receive_buffer: Buffer::new(RECEIVE_BYTES)?,
             unsent: Vec::new(),
             counters: Counters::default(),
@@ -71,24 +76,40 @@ impl transport::Group for Group {
         queue: QueueId,
         new: transport::Connection,
     ) -> io::Result<()> {
-        let socket = new.state.downcast::<TcpStream>().map_err(|_| io::ErrorKind::InvalidInput)?;
+        let Accepted { socket, tls } =
+            *new.state.downcast().map_err(|_| io::ErrorKind::InvalidInput)?;
         cx.register(&socket, queue.index(), Interest::READ)?;
         let index = queue.index() as usize;
         self.connections.resize_with(self.connections.len().max(index + 1), || None);
-        self.connections[index] = Some(Connection::new(*socket, queue, self.options));
+        match tls {
+            true => self.handshakes.wait(queue, socket, Acceptor::default()),
+            false => {
+                self.connections[index] = Some(Connection::new(socket, None, queue, self.options))
+            }
+        }
         Ok(())
+    }
+
+    fn offloaded(&mut self, cx: &mut Cx<'_>, queue: QueueId, result: Box<dyn Any + Send>) {
+        if let Some((socket, session)) = self.handshakes.stepped(cx, queue, result) {
+            let connection = Connection::new(socket, Some(Box::new(session)), queue, self.options);
+            self.connections[queue.index() as usize] = Some(connection);
+        }
     }
 
     fn remove(&mut self, cx: &mut Cx<'_>, queue: QueueId) {
         let index = queue.index() as usize;
-        if let Some(connection) = &mut self.connections[index] {
-            connection.close(cx, &mut self.counters);
+        match &mut self.connections[index] {
+            Some(connection) => connection.close(cx, &mut self.counters),
+            None => self.handshakes.remove(cx, queue),
         }
         self.drop_if_finished(cx, index);
     }
 
     fn ready(&mut self, cx: &mut Cx<'_>, token: u32, event: Event) {
-        let Some(Some(connection)) = self.connections.get_mut(token as usize) else { return };
+        let Some(Some(connection)) = self.connections.get_mut(token as usize) else {
+            return self.handshakes.ready(cx, token);
+        };
         if event.writable {
             connection.send_all(cx, &mut self.counters);
         }

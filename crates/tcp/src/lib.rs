@@ -25,11 +25,13 @@
 //! | Listener option | Default | Meaning |
 //! |---|---|---|
 //! | `socket_buffer_bytes` | 0 | `SO_SNDBUF` and `SO_RCVBUF`. Zero leaves them to the kernel's own tuning |
+//! | `tls` | false | Take only TLS 1.3 connections, from hosts that have a pre-shared key |
 
 #![forbid(unsafe_code)]
 
 mod connection;
 mod group;
+mod handshake;
 mod listener;
 mod options;
 mod receive;
@@ -93,6 +95,10 @@ impl Transport for Created {
     }
 
     fn discovery_entry(&self, _at: SocketAddr, entry: &mut DiscoveryEntry) {
+        const SECTYPE_TLS_1_3: u8 = 2;
         entry.trtype = trtype::TCP;
+        if entry.treq & 3 == 1 {
+            entry.tsas[0] = SECTYPE_TLS_1_3;
+        }
     }
 }

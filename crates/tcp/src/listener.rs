@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use serde_json::{Value, json};
 
+use crate::handshake::Accepted;
 use crate::options::ListenerOptions;
 
 /// The kernel lowers it to `net.core.somaxconn`.
@@ -60,6 +61,10 @@ impl transport::Listener for Listener {
         json!(self.options)
     }
 
+    fn is_secure(&self) -> bool {
+        self.options.tls
+    }
+
     fn accept(&mut self) -> io::Result<Option<Connection>> {
         let stream = match net::accept_with(&self.socket, FLAGS) {
             Ok(socket) => TcpStream::from(socket),
@@ -68,6 +73,7 @@ impl transport::Listener for Listener {
         };
         // A host that has reset the connection already has no address.
         let addresses = stream.peer_addr().ok().zip(stream.local_addr().ok());
-        Ok(addresses.map(|(peer, local)| Connection::new(peer, local, stream)))
+        let accepted = Accepted { socket: stream, tls: self.options.tls };
+        Ok(addresses.map(|(peer, local)| Connection::new(peer, local, accepted)))
     }
 }

@@ -49,6 +49,7 @@ impl Options {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ListenerOptions {
     pub socket_buffer_bytes: u32,
+    pub tls: bool,
 }
 
 /// Reads a JSON object, or null for the defaults.

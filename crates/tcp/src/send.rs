@@ -107,6 +107,22 @@ impl Outbox {
         gather.push(&self.headers[from..]);
     }
 
+    /// Copies the start of what is unsent to `room`, and returns how much that was.
+    pub fn copy(&self, cx: &Cx<'_>, room: &mut [u8]) -> usize {
+        let (mut from, mut skip, mut filled) = (self.headers_sent, self.data_sent, 0);
+        for splice in self.splices.iter().map(Some).chain([None]) {
+            let headers = &self.headers[from..splice.map_or(self.headers.len(), |next| next.at)];
+            let len = headers.len().min(room.len() - filled);
+            room[filled..][..len].copy_from_slice(&headers[..len]);
+            filled += len;
+            let Some(splice) = splice.filter(|_| filled < room.len()) else { break };
+            let len = (splice.len - skip).min(room.len() - filled);
+            cx.data(&splice.request).read_at(skip, &mut room[filled..][..len]);
+            (from, skip, filled) = (splice.at, 0, filled + len);
+        }
+        filled
+    }
+
     /// Moves past `sent` bytes, freeing the requests whose data is out.
     pub fn advance(&mut self, cx: &mut Cx<'_>, mut sent: usize) {
         while let Some(splice) = self.splices.front() {

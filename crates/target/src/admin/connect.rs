@@ -50,12 +50,13 @@ impl Core {
         let refused = match self.join(queue_id, &connect, &data) {
             Ok(Some(controller)) => {
                 let (now, cntlid) = (self.clock.now(), controller.id);
+                let demand = self.demand_proof(queue_id, &controller);
                 let queue = self.queue_mut(queue_id);
                 (queue.state, queue.controller) = (QueueState::Active, Some(controller));
                 (queue.qid, queue.depth) = (connect.qid.get(), connect.sqsize.get() + 1);
                 queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
                 (queue.head, queue.since) = (1, now);
-                return Ok(Reply::Value(cntlid.into()));
+                return Ok(Reply::Value(u64::from(cntlid) | demand));
             }
             Ok(None) if !self.clock.has_passed(slot.since, REUSE_PATIENCE) => {
                 self.block(id);
@@ -92,6 +93,8 @@ impl Core {
         let bad_host =
             || invalid(IN_DATA | offset_of!(ConnectData, hostnqn), "its name is not valid");
         let host_nqn = name(&data.hostnqn).ok_or_else(bad_host)?;
+        self.check_channel(queue, host_nqn, name(&data.subnqn))
+            .map_err(|reason| refusal(Status::CONNECT_INVALID_HOST, reason))?;
         let no_subsystem = |reason| invalid(IN_DATA | offset_of!(ConnectData, subnqn), reason);
         let subsystem = match name(&data.subnqn) {
             Some(DISCOVERY_NQN) => Some(self.shared.discovery.clone()),
@@ -134,6 +137,7 @@ impl Core {
         let controller = state.controllers.get(&data.cntlid.get()).filter(|controller| {
             (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.hostid)
                 && Arc::ptr_eq(&controller.port, port)
+                && (port.secure || !controller.port.secure)
                 && !controller.state().ended
         });
         let controller = controller.ok_or(no_controller("it has no such controller"))?;

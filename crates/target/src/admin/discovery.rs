@@ -39,13 +39,14 @@ fn usable(listening: IpAddr, reached: IpAddr) -> Option<IpAddr> {
 }
 
 fn entry(port: &Port, reached: IpAddr, nqn: &str) -> Option<DiscoveryEntry> {
+    const SECURE_CHANNEL_REQUIRED: u8 = 1;
     const FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
     let at = port.address.socket;
     let mut entry = pointer(SocketAddr::new(usable(at.ip(), reached)?, at.port()), nqn);
     if nqn == DISCOVERY_NQN {
         entry.subtype = subtype::CURRENT_DISCOVERY;
     }
-    entry.treq = FLOW_CONTROL_OPTIONAL;
+    entry.treq = FLOW_CONTROL_OPTIONAL | if port.secure { SECURE_CHANNEL_REQUIRED } else { 0 };
     entry.portid.set(port.id);
     entry.asqsz.set(port.driver.limits.queue_depth);
     port.driver.transport.discovery_entry(at, &mut entry);

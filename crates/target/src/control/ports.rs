@@ -84,8 +84,13 @@ impl Target {
         let listener =
             listener.map_err(|cause| Error::Listen { address: address.clone(), cause })?;
         let address = Address::new(name, listener.address());
-        let port =
-            Arc::new(Port { id, address: address.clone(), driver, options: listener.options() });
+        let port = Arc::new(Port {
+            id,
+            address: address.clone(),
+            driver,
+            options: listener.options(),
+            secure: listener.is_secure(),
+        });
         config.ports.insert(address.clone(), port.clone());
         self.shared.send(0, Message::Listen(port, listener));
         Ok(address)

@@ -120,12 +120,15 @@ impl Target {
         Ok(())
     }
 
-    /// Takes a host off the allow-list, and disconnects it unless any host is allowed.
+    /// Forgets a host and its keys, and disconnects it unless any host is allowed.
     pub fn remove_host(&self, nqn: &str, host_nqn: &str) -> Result<(), Error> {
         let subsystem = self.subsystem(nqn)?;
-        if !subsystem.state().hosts.remove(host_nqn) {
+        let mut state = subsystem.state();
+        if !state.hosts.remove(host_nqn) {
             return Err(Error::NotFound(format!("host {host_nqn:?} in {nqn:?}")));
         }
+        state.keys.remove(host_nqn);
+        drop(state);
         self.access_changed(&subsystem);
         Ok(())
     }

@@ -1,8 +1,11 @@
 //! What other threads ask of a poll group.
 
+use std::any::Any;
 use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
+
+use longbus_auth::dhchap::Responder;
 
 use super::{Member, PollGroup, Statistics, small};
 use crate::model::{Barrier, Driver, Namespace, Port};
@@ -32,6 +35,10 @@ pub(crate) enum Message {
         abort: RequestId,
         aborted: bool,
     },
+    /// The handshake thread has dealt with this Authentication Send.
+    Authenticated(RequestId, Box<Responder>),
+    /// It has done a transport's job.
+    Offloaded(QueueId, Box<dyn Any + Send>),
     Statistics(mpsc::Sender<Statistics>),
     /// Take no more connections or commands, and answer those in flight.
     Drain(Barrier),
@@ -75,6 +82,18 @@ impl PollGroup {
                 core.abort_victim(queue, cid, group, abort)
             }
             Message::AbortEnded { abort, aborted } => core.abort_ended(abort, aborted),
+            Message::Authenticated(id, responder) => core.authentication_sent(id, responder),
+            Message::Offloaded(queue, result) => {
+                if let Some(member) =
+                    core.find_queue(queue).filter(|it| it.is_open()).map(|it| it.member)
+                {
+                    self.members[member as usize].group.offloaded(
+                        &mut Cx { core, member },
+                        queue,
+                        result,
+                    );
+                }
+            }
             Message::Statistics(reply) => drop(reply.send(self.statistics())),
             Message::Drain(barrier) => {
                 self.acceptor = super::Acceptor::default();

@@ -10,6 +10,7 @@ use longbus_wire::Address;
 
 use super::view::Grant;
 use super::{Action, Core, Stage, small};
+use crate::admin::Proof;
 use crate::model::{Barrier, Controller, Counters, Port};
 use crate::transport::{Connection, QueueId, RequestId};
 
@@ -41,6 +42,7 @@ pub struct Queue {
     peer: SocketAddr,
     local: SocketAddr,
     pub(crate) controller: Option<Arc<Controller>>,
+    pub(crate) proof: Proof,
     pub(crate) qid: u16,
     pub(crate) depth: u16,
     pub(crate) head: u16,
@@ -138,6 +140,7 @@ impl Core {
             peer: from.peer,
             local: from.local,
             controller: None,
+            proof: Proof::default(),
             qid: 0,
             depth: DEPTH_BEFORE_CONNECT,
             head: 0,
@@ -256,6 +259,9 @@ impl Core {
         let Some(controller) = &queue.controller else {
             return stalled(queue.since).then_some("it did not connect in time");
         };
+        if let Some(reason) = self.proof_overdue(queue) {
+            return Some(reason);
+        }
         if queue.qid == 0 {
             let timeout = match controller.state().keep_alive_ms {
                 0 if controller.subsystem.is_discovery() => DISCOVERY_IDLE_TIMEOUT,

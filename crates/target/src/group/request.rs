@@ -4,9 +4,7 @@ use std::mem;
 use std::sync::atomic::Ordering;
 
 use longbus_block::{LeaseEnd, OpKind};
-use longbus_wire::fabrics::ConnectData;
 use longbus_wire::log::ErrorEntry;
-use longbus_wire::opcode::fctype;
 use longbus_wire::{Command, Completion, Direction, Status};
 
 use super::{Action, Core, Message, Stage, Step};
@@ -74,14 +72,9 @@ impl Core {
             _ => {}
         }
         let queue = &self.queues[slot.queue.index as usize];
-        // A peer that has not been admitted gets no more of the pool than a Connect needs.
-        if queue.controller.is_none() && slot.len as usize > size_of::<ConnectData>() {
-            return Err(match slot.command.fctype() {
-                Some(fctype::CONNECT) => Status::DATA_SGL_LENGTH_INVALID,
-                _ => Status::COMMAND_SEQUENCE_ERROR,
-            });
-        }
-        if queue.qid != 0 && slot.command.fctype().is_none() {
+        if !queue.proof.trusted {
+            self.check_untrusted(id)?;
+        } else if queue.qid != 0 && slot.command.fctype().is_none() {
             self.prepare_io(id)?;
         }
         if !self.throttle(id, in_capsule) {

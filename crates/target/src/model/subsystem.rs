@@ -36,6 +36,8 @@ pub(crate) struct State {
     pub ana_changes: u64,
     pub listeners: BTreeMap<Address, AnaStates>,
     pub hosts: BTreeSet<String>,
+    /// By host name.
+    pub keys: BTreeMap<String, crate::HostKeys>,
     pub allow_any_host: bool,
     /// Each stays until its last queue has gone.
     pub controllers: BTreeMap<u16, Arc<Controller>>,

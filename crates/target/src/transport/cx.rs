@@ -1,15 +1,17 @@
 //! What a transport can ask of the core.
 
+use std::any::Any;
 use std::os::fd::AsFd;
 use std::time::Duration;
 use std::{fmt, io};
 
+use longbus_auth::tls::Peer;
 use longbus_memory::{Buffers, Lease, Pool};
 use longbus_reactor::Interest;
 use longbus_wire::{Command, Status};
 
-use super::{Queue, QueueId, Request, RequestId};
-use crate::group::{Core, Token};
+use super::{Keyring, Queue, QueueId, Request, RequestId};
+use crate::group::{Core, Message, Token};
 
 /// What the transport made of a command's SGL. The direction comes from the opcode.
 #[derive(Clone, Copy, Debug)]
@@ -129,6 +131,26 @@ impl Cx<'_> {
         let found = self.core.queue(queue);
         assert!(found.id == queue, "the queue was removed");
         found
+    }
+
+    /// The hosts' keys, for use in a job.
+    pub fn keyring(&self) -> Keyring {
+        Keyring(self.core.shared.clone())
+    }
+
+    /// Runs a step of a handshake off the I/O threads. It must not wait. Its result comes to
+    /// [`Group::offloaded`](super::Group::offloaded). Fails if too many are waiting.
+    pub fn offload<T: Any + Send>(
+        &self,
+        queue: QueueId,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<()> {
+        self.core.offload(move || Message::Offloaded(queue, Box::new(job())))
+    }
+
+    /// Says whom TLS found on a queue. Its Connect must name the same host and subsystem.
+    pub fn secured(&mut self, queue: QueueId, peer: Peer) {
+        self.core.queue_mut(self.queue(queue).id).proof.peer = Some(Box::new(peer));
     }
 
     /// Hands over a command. Returns `None` if the queue takes no more: the command is dropped.
