@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -321,8 +321,21 @@ impl provider::QueuePair for QueuePair {
 
     unsafe fn post_send(&self, requests: &[SendRequest], pieces: &[Piece]) -> Posted {
         let translate = |request: &_, next| send_request(request, pieces, next);
-        // SAFETY: the call is this queue's, and the caller answers for the memory and handles.
-        unsafe { post("ibv_post_send", self.ops.post_send, &self.raw, requests, translate) }
+        let mut done = 0;
+        // Drivers take a window's old key from `ibv_mw`, and leave it to us to put the new one there.
+        for chain in requests.split_inclusive(|request| request.opcode == Opcode::BindWindow) {
+            // SAFETY: the call is this queue's, and the caller answers for the memory and handles.
+            unsafe { post("ibv_post_send", self.ops.post_send, &self.raw, chain, translate) }
+                .map_err(|(posted, error)| (done + posted, error))?;
+            done += chain.len();
+            if let Some(Target::Bind { window, key, .. }) = chain.last().map(|last| last.target) {
+                let window = ptr::with_exposed_provenance_mut::<ffi::ibv_mw>(window);
+                // SAFETY: the caller keeps the window alive during this call.
+                unsafe { AtomicU32::from_ptr(&raw mut (*window).rkey) }
+                    .store(key, Ordering::Relaxed);
+            }
+        }
+        Ok(())
     }
 
     unsafe fn post_receive(&self, requests: &[ReceiveRequest], pieces: &[Piece]) -> Posted {

@@ -43,7 +43,7 @@ fn listening() -> (End, End, Listener) {
     (near, far, listener)
 }
 
-pub fn established(asks: &Parameters, grants: &Parameters) -> [(End, Connection); 2] {
+fn established(asks: &Parameters, grants: &Parameters) -> [(End, Connection); 2] {
     let (near, far, listener) = listening();
     let connecting = ask(&near, listener.local_address(), asks);
     let request = listener.get_request(SOON).wait().unwrap();

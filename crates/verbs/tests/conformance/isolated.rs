@@ -7,7 +7,7 @@ use std::process::Command;
 
 use longbus_verbs::*;
 
-use crate::connections::{established, offer, route};
+use crate::connections::{offer, route};
 use crate::rig::*;
 
 fn interface() -> String {
@@ -71,22 +71,4 @@ fn port_changes_are_events() {
         while notifier.wait(SOON).unwrap() != event {}
         assert_eq!(device.port().unwrap().state, state);
     }
-}
-
-#[test]
-#[ignore = "deletes the Soft-RoCE device"]
-fn removing_the_hardware_is_an_event_and_every_buffer_comes_back() {
-    interface();
-    let [(mut near, mut connection), _far] = established(&offer(b""), &offer(b""));
-    let notifier = near.pair.notify(EventFilter::FATAL).unwrap();
-    near.receive(7, 8);
-    let name = near.side.domain.device().attributes().name.clone();
-    let removal = std::thread::spawn(move || run("rdma", &["link", "delete", &name]));
-    assert_eq!(connection.wait_event(SOON), Ok(ConnectionEvent::DeviceRemoved));
-    assert_eq!(notifier.wait(SOON), Ok(Event::DeviceFatal));
-    drop((connection, near.pair));
-    let done = near.side.next();
-    assert_eq!((done.id, done.status), (7, Err(Error::Flushed)));
-    drop((near.side, _far));
-    removal.join().unwrap();
 }

@@ -172,15 +172,25 @@ fn a_send_waits_for_a_receive_or_runs_out_of_retries() {
     assert_eq!(near.side.next().status, Err(Error::RnrRetriesExceeded));
 }
 
-#[test]
-fn a_message_too_long_for_its_receive_fails_both_ends() {
+/// How the sender and the receiver of a message too long for its buffer fare.
+fn overlong() -> [Result<()>; 2] {
     let (mut near, mut far) = connected();
     far.receive(0, 4);
     let guard = far.side.buffer(4);
     near.send(b"too long", SendFlags::empty());
     let ends = [near.side.next().status, far.side.next().status];
-    assert_eq!(ends, [Err(Error::RemoteInvalidRequest), Err(Error::LocalLength)]);
     assert_eq!(*guard, [0; 4]);
+    ends
+}
+
+#[test]
+fn a_message_too_long_for_its_receive_fails_both_ends() {
+    assert!(overlong().iter().all(Result::is_err));
+}
+
+#[test]
+fn an_overlong_message_is_a_length_error() {
+    assert_eq!(overlong(), [Err(Error::RemoteInvalidRequest), Err(Error::LocalLength)]);
 }
 
 #[test]
