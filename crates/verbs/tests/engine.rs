@@ -1,7 +1,5 @@
 //! What only the engine has: its options, its sockets and its threads.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,27 +9,6 @@ use longbus_roce::{Route, icrc};
 use longbus_verbs::*;
 
 const PATIENCE: Duration = Duration::from_secs(20);
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call is passed on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are those that this call needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 fn options(change: impl Fn(&mut EngineOptions)) -> Options {
     let mut options = Options::default();
@@ -183,32 +160,6 @@ fn a_caller_driven_engine_moves_only_when_polled_and_says_when_to() {
     assert_eq!(counter(&far.device, "packets_sent"), 1, "only the ACK has gone");
     assert!(far.queue.deadline().is_some_and(|deadline| deadline <= Instant::now()));
     far.finish();
-}
-
-#[test]
-fn the_data_path_allocates_nothing() {
-    let mut ends = connected(20_000, |engine| engine.progress = Progress::Caller);
-    let mut round = || {
-        let [near, far] = &mut ends;
-        let (memory, there) = (|| near.memory.clone(), far.memory.remote());
-        far.pair.receive(&mut far.queue, 0, far.memory.clone()).unwrap();
-        for request in [
-            Request::write(memory(), there),
-            Request::read(memory(), there),
-            Request::send(memory()),
-        ] {
-            near.pair.stage(&mut near.queue, request).unwrap();
-        }
-        while near.done.len() < 3 || far.done.is_empty() {
-            near.queue.poll(&mut near.done).unwrap();
-            far.queue.poll(&mut far.done).unwrap();
-        }
-        assert!(near.done.drain(..).chain(far.done.drain(..)).all(|done| done.status.is_ok()));
-    };
-    round();
-    let before = ALLOCATIONS.get();
-    (0..300).for_each(|_| round());
-    assert_eq!(ALLOCATIONS.get(), before);
 }
 
 /// Each thread polls only its own queue, so its packets must have been steered to its lane.

@@ -121,8 +121,9 @@ impl Udp {
             socket: Arc::new(socket),
             local,
             segments,
-            // The kernel charges a lone packet more than twice its length.
-            backlog_bytes: buffer_bytes / 8 * 3,
+            // The kernel charges a lone packet more than twice its length, and may keep a quarter of
+            // the buffer charged after it has been read.
+            backlog_bytes: buffer_bytes / 16 * 5,
             outgoing: Messages::new(Batch::MAX_BURSTS),
             incoming: Messages::new(SLOTS),
             slots: Buffer::new(SLOTS * SLOT_BYTES).map_err(Error::system("mmap"))?,
