@@ -46,6 +46,7 @@ mod null;
 mod op;
 mod open_error;
 mod page_map;
+mod record;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
@@ -55,3 +56,4 @@ pub use memory::MemoryDisk;
 pub use null::NullDisk;
 pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;
+pub use record::{FileRecord, Record, Watcher};

@@ -10,11 +10,15 @@ mod identify;
 mod log;
 mod property;
 
+use std::sync::Arc;
+
 use longbus_wire::opcode::{admin, fctype};
 use longbus_wire::{Direction, Status};
 
 pub(crate) use self::authenticate::Proof;
 use crate::group::{Core, Step};
+use crate::model::Namespace;
+use crate::model::reservation::Change;
 use crate::transport::RequestId;
 
 /// The admin commands that we implement.
@@ -36,6 +40,8 @@ enum Reply {
     Data(Vec<u8>),
     /// It succeeds once every namespace has been flushed.
     AfterFlush,
+    /// It ends as this change to a namespace's reservations does.
+    AfterChange(Arc<Namespace>, Change),
     /// It has been put where it waits.
     Later,
 }
@@ -61,6 +67,12 @@ impl Core {
             Ok(Reply::AfterFlush) => {
                 slot.step = Step::FlushAll;
                 return self.execute(id);
+            }
+            Ok(Reply::AfterChange(namespace, change)) => {
+                match self.change_reservations(id, namespace, change) {
+                    Ok(()) => return,
+                    refused => refused,
+                }
             }
             Ok(Reply::Later) => return,
             Err(status) => Err(status),

@@ -5,6 +5,7 @@ mod admission;
 mod clock;
 mod core;
 mod execute;
+mod fused;
 mod message;
 mod nvm;
 mod offload;
@@ -23,6 +24,7 @@ use slab::Slab;
 
 use self::accept::Acceptor;
 pub(crate) use self::core::{Action, Core};
+pub(crate) use self::fused::MAX_BLOCKS as MAX_FUSED_BLOCKS;
 pub(crate) use self::message::Message;
 pub(crate) use self::nvm::COMMANDS as NVM_COMMANDS;
 pub(crate) use self::offload::Offload;

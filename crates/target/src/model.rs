@@ -6,7 +6,9 @@
 mod ana;
 mod controller;
 mod counters;
+mod locks;
 mod namespace;
+pub(crate) mod reservation;
 mod rights;
 mod subsystem;
 mod throttle;
@@ -26,6 +28,7 @@ pub use self::controller::{Controller, Registers};
 pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, Shutdown};
 pub(crate) use self::counters::{Class, Counters};
 pub use self::counters::{CommandTotals, IoTotals};
+pub(crate) use self::locks::RangeLocks;
 pub(crate) use self::namespace::{Namespace, Policy};
 pub(crate) use self::rights::{Need, Rights};
 pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};

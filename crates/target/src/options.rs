@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
+use longbus_block::Record;
 use uuid::Uuid;
 
 use crate::Error;
@@ -79,6 +81,8 @@ pub struct SubsystemOptions {
     pub max_namespaces: Option<u32>,
     /// Tell hosts the [`AnaState`](crate::AnaState) of each path.
     pub ana_reporting: bool,
+    /// Do not offer fused Compare and Write.
+    pub disable_fused: bool,
     /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
     /// one subsystem together need ranges that do not overlap.
     pub controller_ids: Option<RangeInclusive<u16>>,
@@ -100,4 +104,8 @@ pub struct NamespaceOptions {
     pub ana_group: Option<u32>,
     /// The only hosts that see it. By default, all that the subsystem admits do.
     pub hosts: Option<BTreeSet<String>>,
+    /// Do not offer reservations.
+    pub disable_reservations: bool,
+    /// Where reservations are kept. Without it, hosts cannot make them persist through power loss.
+    pub reservation_record: Option<Arc<dyn Record>>,
 }

@@ -45,6 +45,7 @@ impl Core {
     ) {
         let requests = self.find_queue(queue).map(|queue| &queue.requests[..]).unwrap_or_default();
         let victim = requests.iter().copied().find(|&id| self.slots[id].command.cid == cid);
+        let victim = victim.filter(|&id| self.slots[id].aborter.is_none());
         match victim.filter(|&id| self.cancel(id, Status::ABORT_REQUESTED)) {
             Some(id) => {
                 self.slots[id].aborter = Some((group, abort));

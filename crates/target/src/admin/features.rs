@@ -1,12 +1,14 @@
 //! Get Features and Set Features. A feature that would have no effect here is not changeable.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use longbus_wire::feature::{fid, notice};
 use longbus_wire::{Command, Status};
 
 use super::Reply;
-use crate::model::Controller;
+use crate::model::reservation::Change;
+use crate::model::{Controller, Namespace};
 
 /// Of Get Features: which value is wanted.
 const CURRENT: u32 = 0;
@@ -24,6 +26,7 @@ pub(super) fn changeable(controller: &Controller, feature: u8) -> Option<bool> {
         fid::ASYNC_EVENTS | fid::KEEP_ALIVE_TIMER => Some(true),
         _ if controller.subsystem.is_discovery() => None,
         fid::VOLATILE_WRITE_CACHE | fid::NUMBER_OF_QUEUES => Some(true),
+        fid::RESERVATION_NOTIFICATION_MASK | fid::RESERVATION_PERSISTENCE => Some(true),
         fid::ARBITRATION
         | fid::POWER_MANAGEMENT
         | fid::TEMPERATURE_THRESHOLD
@@ -67,6 +70,9 @@ fn default_value(controller: &Controller, feature: u8, command: &Command) -> u32
 pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, Status> {
     let (feature, select) = (command.cdw10.to_bytes()[0], command.cdw10.get() >> 8 & 7);
     let changeable = changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
+    if matches!(feature, fid::RESERVATION_NOTIFICATION_MASK | fid::RESERVATION_PERSISTENCE) {
+        return get_for_namespace(controller, command, select);
+    }
     let (state, default) = (controller.state(), default_value(controller, feature, command));
     let value = match (select, feature) {
         (CAPABILITIES, _) => return Ok(Reply::Value(if changeable { CHANGEABLE } else { 0 })),
@@ -93,6 +99,9 @@ pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, S
     changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
     if command.cdw10.get() & SAVE != 0 {
         return Err(Status::FEATURE_NOT_SAVEABLE);
+    }
+    if matches!(feature, fid::RESERVATION_NOTIFICATION_MASK | fid::RESERVATION_PERSISTENCE) {
+        return set_for_namespace(controller, command);
     }
     let mut state = controller.state();
     match feature {
@@ -125,4 +134,46 @@ pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, S
         _ => return Err(Status::FEATURE_NOT_CHANGEABLE),
     }
     Ok(Reply::Value(0))
+}
+
+fn get_for_namespace(
+    controller: &Controller,
+    command: &Command,
+    select: u32,
+) -> Result<Reply, Status> {
+    const NAMESPACE_SPECIFIC: u64 = 1 << 1;
+    let nsid = command.nsid.get();
+    Ok(Reply::Value(match (select, command.cdw10.to_bytes()[0]) {
+        (CAPABILITIES, _) => CHANGEABLE | NAMESPACE_SPECIFIC,
+        (4.., _) => return Err(Status::INVALID_FIELD),
+        (CURRENT, fid::RESERVATION_PERSISTENCE) => {
+            reservable(controller, nsid)?.policy().reservations.persist.into()
+        }
+        (CURRENT, _) => {
+            reservable(controller, nsid)?;
+            controller.state().events.notification_masks.get(&nsid).map_or(0, |&mask| mask.into())
+        }
+        _ => 0,
+    }))
+}
+
+fn set_for_namespace(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+    const KINDS_OF_NOTIFICATION: u32 = 0b1110;
+    let (nsid, value) = (command.nsid.get(), command.cdw11.get());
+    if command.cdw10.to_bytes()[0] == fid::RESERVATION_PERSISTENCE {
+        let change = Change::persistence(value & 1 != 0);
+        return Ok(Reply::AfterChange(reservable(controller, nsid)?, change));
+    }
+    let namespaces = match nsid {
+        Command::ALL_NAMESPACES => controller.namespaces_above(0, usize::MAX),
+        _ => vec![reservable(controller, nsid)?],
+    };
+    let masks = namespaces.iter().map(|namespace| (namespace.nsid, value & KINDS_OF_NOTIFICATION));
+    controller.state().events.notification_masks.extend(masks);
+    Ok(Reply::Value(0))
+}
+
+/// A namespace that offers reservations.
+fn reservable(controller: &Controller, nsid: u32) -> Result<Arc<Namespace>, Status> {
+    controller.namespace(nsid).filter(|one| one.reservations.is_some()).ok_or(Status::INVALID_FIELD)
 }

@@ -7,6 +7,7 @@ use longbus_wire::{Command, Status, text};
 use super::abort::MAX_ABORTS;
 use super::events::MAX_EVENT_REQUESTS;
 use super::{Reply, features};
+use crate::group::MAX_FUSED_BLOCKS;
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
@@ -86,8 +87,8 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         const PORTS_AND_CONTROLLERS: u8 = 0b11;
         const ONE_READ_ONLY_SLOT: u8 = 0b11;
         const HEALTH_BY_NAMESPACE_AND_EFFECTS: u8 = 0b11;
-        /// Compare, Dataset Management, Write Zeroes, and Select in Get Features.
-        const OPTIONAL_COMMANDS: u16 = 0b1_1101;
+        /// Compare, Dataset Management, Write Zeroes, Select in Get Features, and reservations.
+        const OPTIONAL_COMMANDS: u16 = 0b11_1101;
         /// A namespace with a cache may be added at any time, so there always is one.
         const CACHE_AND_FLUSH_ALL: u8 = 0b111;
         id.cntrltype = 1;
@@ -99,6 +100,9 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         (id.sqes, id.cqes) = (0x66, 0x44);
         id.nn.set(subsystem.max_namespaces);
         id.oncs.set(OPTIONAL_COMMANDS);
+        if subsystem.fused {
+            (id.fuses, id.acwu) = (1.into(), (MAX_FUSED_BLOCKS - 1).into());
+        }
         id.vwc = CACHE_AND_FLUSH_ALL;
     }
     if subsystem.ana_reporting {
@@ -130,6 +134,7 @@ fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identif
     id.nsattr = info.read_only.into();
     (id.nguid, id.eui64) = (namespace.nguid, namespace.eui64.unwrap_or_default());
     id.anagrpid.set(ana_group(controller, namespace));
+    id.rescap = reservation_capabilities(namespace);
     id.lbaf[0].lbads = log2(info.block_bytes);
     id
 }
@@ -139,7 +144,15 @@ fn independent(controller: &Controller, namespace: &Namespace) -> identify::Inde
     id.nsfeat = u8::from(!namespace.info.volatile_cache) << 5;
     (id.nmic, id.nsattr, id.nstat) = (SHARED, namespace.info.read_only.into(), 1);
     id.anagrpid.set(ana_group(controller, namespace));
+    id.rescap = reservation_capabilities(namespace);
     id
+}
+
+fn reservation_capabilities(namespace: &Namespace) -> u8 {
+    /// All six types, and Ignore Existing Key as NVMe 1.3 has it.
+    const EVERYTHING_BUT_PERSISTENCE: u8 = 0xfe;
+    let keeper = namespace.reservations.as_ref();
+    keeper.map_or(0, |keeper| EVERYTHING_BUT_PERSISTENCE | u8::from(keeper.can_persist()))
 }
 
 fn ana_group(controller: &Controller, namespace: &Namespace) -> u32 {

@@ -27,6 +27,7 @@ const NVM_PAGES: &[u8] = &[
     lid::EFFECTS,
     lid::FEATURE_EFFECTS,
     MANAGEMENT_EFFECTS,
+    lid::RESERVATION_NOTIFICATION,
 ];
 /// The most identifiers in the list of changed namespaces.
 const MAX_CHANGED: usize = 1024;
@@ -53,6 +54,13 @@ pub(super) fn get(
     if !asked.offset_bytes.is_multiple_of(4) || command.cdw14.get() & OFFSET_IS_INDEX != 0 {
         return Err(Status::INVALID_FIELD);
     }
+    // Reading these two consumes them, so they must not be refused afterwards.
+    match (asked.lid, asked.offset_bytes) {
+        (lid::CHANGED_NAMESPACES, 4097..) | (lid::RESERVATION_NOTIFICATION, 65..) => {
+            return Err(Status::INVALID_FIELD);
+        }
+        _ => {}
+    }
     // First, so that a change made while the page is built brings another event.
     if !asked.retain_event {
         controller.state().events.acknowledge(asked.lid);
@@ -68,6 +76,7 @@ pub(super) fn get(
         lid::CHANGED_NAMESPACES => changed_namespaces(controller, asked.retain_event),
         lid::EFFECTS => effects(),
         lid::ANA => ana(controller, command.cdw10.get() & GROUPS_ONLY != 0),
+        lid::RESERVATION_NOTIFICATION => notification(controller),
         lid::DISCOVERY => discovery::page(shared, controller, queue),
         _ => vec![0; 4096],
     };
@@ -122,6 +131,13 @@ fn ana(controller: &Controller, groups_only: bool) -> Vec<u8> {
         page.extend([group.as_bytes(), members.as_bytes()].concat());
     }
     page
+}
+
+fn notification(controller: &Controller) -> Vec<u8> {
+    let unread = &mut controller.state().events.notifications;
+    let mut page = unread.pop_front().unwrap_or_default();
+    page.available = unread.len().try_into().unwrap_or(u8::MAX);
+    bytes(page)
 }
 
 fn firmware() -> Vec<u8> {

@@ -8,7 +8,7 @@ use longbus_wire::opcode::{admin, fctype};
 use longbus_wire::{Command, Status};
 
 use super::Reply;
-use crate::group::{Core, Outcome, Stage};
+use crate::group::{Core, Outcome, Stage, Step};
 use crate::model::{Controller, Shutdown};
 use crate::transport::RequestId;
 
@@ -64,8 +64,11 @@ impl Core {
         }
         if new & cc::SHUTDOWN != 0 && old & cc::SHUTDOWN == 0 {
             controller.state().shutdown = Shutdown::Flushing;
-            controller.close_queues(&self.shared, 1, None);
-            return Ok(Reply::AfterFlush);
+            // The flush must come after the last write that can be acknowledged.
+            let closed = self.await_others(id);
+            controller.close_queues(&self.shared, 1, Some(&closed));
+            self.slots[id].step = Step::FlushAll;
+            return Ok(Reply::Later);
         }
         Ok(Reply::Value(0))
     }

@@ -6,7 +6,10 @@ use std::sync::atomic::Ordering;
 use longbus_block::{Backend, Info};
 
 use super::subsystems::{check_name, vetoed};
-use crate::model::{Barrier, Counters, Namespace, Notice, Policy, Subsystem, Throttle, lock};
+use crate::model::reservation::{self, Keeper};
+use crate::model::{
+    Barrier, Counters, Namespace, Notice, Policy, RangeLocks, Subsystem, Throttle, lock,
+};
 use crate::{Error, NamespaceOptions, RateLimits, Target};
 
 impl Target {
@@ -26,6 +29,9 @@ impl Target {
                 "a namespace's UUID, NGUID and EUI-64 must not be zero".into(),
             ));
         }
+        let record = options.reservation_record.clone().filter(|_| !options.disable_reservations);
+        let (keeper, reservations) = Keeper::open(record, uuid)
+            .map_err(Error::system(&format!("read the reservations of {}", info.description)))?;
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
         let mut state = subsystem.state();
@@ -46,9 +52,11 @@ impl Target {
             size_bytes: info.size_bytes.into(),
             info,
             orphans: 0.into(),
+            locks: RangeLocks::default(),
+            reservations: (!options.disable_reservations).then(|| Arc::new(keeper)),
             counters: self.shared.groups.iter().map(|_| Counters::default()).collect(),
             throttle: Throttle::default(),
-            policy: Policy { hosts: options.hosts.clone(), ..Policy::default() }.into(),
+            policy: Policy { hosts: options.hosts.clone(), removed: false, reservations }.into(),
         };
         if state.has_identifier_of(&namespace) {
             return Err(Error::Exists(format!(
@@ -60,7 +68,8 @@ impl Target {
         }
         let namespace = Arc::new(namespace);
         state.insert_namespace(namespace.clone());
-        drop(state);
+        drop((state, config));
+        reservation::follow(&self.shared, &subsystem, &namespace);
         self.namespace_changed(&subsystem, &namespace);
         Ok(nsid)
     }

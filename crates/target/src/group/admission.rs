@@ -10,7 +10,7 @@ use std::mem;
 use longbus_memory::Cache;
 use longbus_wire::opcode::nvm;
 
-use super::{Core, Stage};
+use super::{Core, Stage, Step};
 use crate::model::Shared;
 use crate::options::BUFFER_BYTES;
 use crate::transport::RequestId;
@@ -114,7 +114,8 @@ impl Core {
         if !cache.take(slot.len as usize, &mut slot.data) {
             return Err(Refusal::PoolEmpty);
         }
-        let compares = slot.view.is_some() && slot.command.opcode == nvm::COMPARE;
+        let compares = matches!(slot.step, Step::Compare(_) | Step::FusedSecond)
+            || slot.step == Step::FlushFirst && slot.command.opcode == nvm::COMPARE;
         if compares && !cache.take(BUFFER_BYTES, &mut slot.scratch) {
             cache.give(&mut slot.data);
             return Err(Refusal::PoolEmpty);
@@ -140,7 +141,7 @@ impl Core {
     }
 
     #[inline]
-    pub(super) fn release_buffers(&mut self, id: RequestId) {
+    pub(crate) fn release_buffers(&mut self, id: RequestId) {
         let slot = &mut self.slots[id];
         self.admission.changed = true;
         if slot.buffers_held > 0 {

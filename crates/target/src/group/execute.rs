@@ -1,6 +1,7 @@
 //! Taking a request through the backend, one operation after another.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use longbus_block::{Access, Completion, Error, LeaseEnd, Op, OpKind, Submitted};
@@ -21,18 +22,24 @@ type Work = (OpKind, u64, u64);
 const FLUSH: Work = (OpKind::Flush, 0, 0);
 
 impl View {
-    /// Whether changes must wait for those of a closed queue to land.
+    /// Whether a change to `range` must wait: for those of a closed queue to land, or for a fused
+    /// pair other than its own.
     #[inline]
-    fn is_fenced(&self) -> bool {
-        self.namespace.orphans.load(Ordering::Acquire) != 0
+    fn is_fenced(&self, range: Range<u64>, own_lock: bool) -> bool {
+        let namespace = &*self.namespace;
+        namespace.orphans.load(Ordering::Acquire) != 0 || !own_lock && namespace.locks.blocks(range)
     }
 }
 
 impl Core {
     /// Runs a request that has its data, until it ends or has to wait.
     pub fn execute(&mut self, id: RequestId) {
-        if self.slots[id].step == Step::Admin {
-            return self.execute_admin(id);
+        match self.slots[id].step {
+            Step::Admin => return self.execute_admin(id),
+            Step::FusedFirst => return self.keep_expected(id),
+            Step::FusedSecond => return self.lock_range(id),
+            Step::Reservation => return self.reserve(id),
+            _ => {}
         }
         let outcome = loop {
             let work = match self.next_work(id) {
@@ -56,7 +63,8 @@ impl Core {
             return false;
         };
         let view = &mut self.views[key];
-        let result = (!view.is_fenced()).then(|| view.channel.write_now(slot.offset_bytes, bytes));
+        let result = (!view.is_fenced(slot.byte_range(), false))
+            .then(|| view.channel.write_now(slot.offset_bytes, bytes));
         result.flatten().map(|result| self.stepped(id, OpKind::Write, result)).is_some()
     }
 
@@ -68,7 +76,9 @@ impl Core {
         let view = &mut self.views[key];
         let access = match (slot.step, slot.leases) {
             (Step::Range(OpKind::Read), Leases::Reads | Leases::ReadsAndWrites) => Access::Read,
-            (Step::Range(OpKind::Write), Leases::ReadsAndWrites) if !view.is_fenced() => {
+            (Step::Range(OpKind::Write), Leases::ReadsAndWrites)
+                if !view.is_fenced(slot.byte_range(), false) =>
+            {
                 Access::Write
             }
             _ => return false,
@@ -81,6 +91,7 @@ impl Core {
         if access == Access::Read {
             self.stepped(id, OpKind::Read, Ok(()));
         } else {
+            slot.changing = slot.byte_range();
             self.fetch(id);
         }
         true
@@ -168,7 +179,7 @@ impl Core {
                 slot.step = Step::Flush;
                 slot.durable.then_some(FLUSH)
             }
-            Step::Flush | Step::FlushFirst | Step::FlushAll | Step::Admin => Some(FLUSH),
+            _ => Some(FLUSH),
         })
     }
 
@@ -191,10 +202,12 @@ impl Core {
         let view = &mut self.views[slot.view?];
         let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
         let op = Op::new(id.to_tag(), kind, offset, len, data);
-        let submitted = match slot.step.changes_disk() && view.is_fenced() {
-            true => Submitted::Full(op),
-            false => view.channel.submit(&mut self.io, op),
-        };
+        slot.changing = if slot.step.changes_disk() { offset..offset + len } else { 0..0 };
+        let submitted =
+            match !slot.changing.is_empty() && view.is_fenced(slot.changing.clone(), slot.locked) {
+                true => Submitted::Full(op),
+                false => view.channel.submit(&mut self.io, op),
+            };
         if let Submitted::Done(completion) = submitted {
             slot.started = true;
             return Some(completion);
@@ -228,6 +241,9 @@ impl Core {
     ) -> Option<Outcome> {
         let slot = &mut self.slots[id];
         slot.started = true;
+        if slot.doom.is_none() {
+            slot.barriers.clear();
+        }
         let namespace = &self.views[slot.view?].namespace;
         if let Err(error) = result {
             namespace.counters[self.index].media_errors.add(1);
@@ -239,6 +255,7 @@ impl Core {
             Step::Range(_) if slot.durable => slot.step = Step::Flush,
             Step::FlushFirst if slot.command.opcode == nvm::COMPARE => slot.step = Step::Compare(0),
             Step::FlushFirst => slot.step = Step::Range(OpKind::Read),
+            Step::Compare(_) if let Some(first) = slot.partner => return self.compared(id, first),
             Step::Compare(equal) => {
                 let len = slot.scratch.len();
                 let host = slot.data.slices(equal as usize..equal as usize + len);
@@ -258,7 +275,7 @@ impl Core {
                     ended => Some(ended.map(drop)),
                 };
             }
-            Step::Range(_) | Step::Flush | Step::Admin => return Some(Ok(())),
+            _ => return Some(Ok(())),
         }
         None
     }

@@ -2,12 +2,14 @@
 
 use std::any::Any;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use longbus_auth::dhchap::Responder;
+use uuid::Uuid;
 
-use super::{Member, PollGroup, Statistics, small};
+use super::{Member, Outcome, PollGroup, Statistics, small};
 use crate::model::{Barrier, Driver, Namespace, Port};
 use crate::transport::{Connection, Cx, Listener, QueueId, RequestId};
 
@@ -22,6 +24,14 @@ pub(crate) enum Message {
     DestroyTransport(Arc<Driver>, Barrier),
     /// The size of these namespaces, or who may use them, has changed.
     Refresh(Vec<Arc<Namespace>>, Barrier),
+    /// Stop the commands of these hosts.
+    AbortHosts(Arc<Namespace>, Vec<Uuid>, Barrier),
+    /// Finish the changes to this range that have begun.
+    Quiesce(Arc<Namespace>, Range<u64>, Barrier),
+    /// What a request waited for has been done.
+    Resume(RequestId, Outcome),
+    /// Blocked requests may be able to run.
+    Retry,
     /// An asynchronous event is due on this admin queue.
     Notify(QueueId),
     /// Abort a command of `queue` for the request `abort` of `group`.
@@ -77,6 +87,14 @@ impl PollGroup {
             Message::Refresh(namespaces, barrier) => {
                 namespaces.into_iter().for_each(|namespace| core.refresh(&namespace, &barrier));
             }
+            Message::AbortHosts(namespace, hosts, barrier) => {
+                core.abort_hosts(&namespace, &hosts, &barrier)
+            }
+            Message::Quiesce(namespace, range, barrier) => {
+                core.quiesce(&namespace, &range, &barrier)
+            }
+            Message::Resume(request, outcome) => core.resume(request, outcome),
+            Message::Retry => core.retry_blocked(),
             Message::Notify(queue) => core.report_events(queue),
             Message::Abort { queue, cid, group, abort } => {
                 core.abort_victim(queue, cid, group, abort)

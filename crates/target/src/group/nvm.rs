@@ -8,19 +8,24 @@ use longbus_wire::opcode::nvm;
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Command, DsmRange, Status};
 
+use super::fused::MAX_BLOCKS;
 use super::view::View;
 use super::{Core, Outcome, Step};
 use crate::model::Need;
 use crate::transport::RequestId;
 
 /// Each command that we implement, and whether it can change blocks.
-pub(crate) const COMMANDS: [(u8, bool); 6] = [
+pub(crate) const COMMANDS: [(u8, bool); 10] = [
     (nvm::FLUSH, false),
     (nvm::WRITE, true),
     (nvm::READ, false),
     (nvm::COMPARE, false),
     (nvm::WRITE_ZEROES, true),
     (nvm::DATASET_MANAGEMENT, true),
+    (nvm::RESERVATION_REGISTER, false),
+    (nvm::RESERVATION_REPORT, false),
+    (nvm::RESERVATION_ACQUIRE, false),
+    (nvm::RESERVATION_RELEASE, false),
 ];
 
 const RANGE_BYTES: usize = size_of::<DsmRange>();
@@ -29,7 +34,7 @@ impl Step {
     #[inline]
     pub fn changes_disk(self) -> bool {
         matches!(self, Self::Range(kind) if kind != OpKind::Read)
-            || matches!(self, Self::Deallocate(_))
+            || matches!(self, Self::Deallocate(_) | Self::FusedSecond)
     }
 }
 
@@ -39,8 +44,14 @@ impl Core {
     pub(super) fn prepare_io(&mut self, id: RequestId) -> Outcome {
         let command = &self.slots[id].command;
         let (nsid, flags) = (command.nsid.get(), command.cdw12.get());
+        let fused = command.flags & Command::FLAG_FUSED != 0;
         let step = match command.opcode {
             nvm::READ => Step::Range(OpKind::Read),
+            nvm::COMPARE | nvm::WRITE if fused && command.block_count() > MAX_BLOCKS.into() => {
+                return Err(Status::ATOMIC_WRITE_UNIT_EXCEEDED);
+            }
+            nvm::COMPARE if fused => Step::FusedFirst,
+            nvm::WRITE if fused => Step::FusedSecond,
             nvm::WRITE => Step::Range(OpKind::Write),
             nvm::COMPARE => Step::Compare(0),
             nvm::WRITE_ZEROES if flags & Command::DEAC != 0 => Step::Range(OpKind::Deallocate),
@@ -51,16 +62,24 @@ impl Core {
                 return Ok(());
             }
             nvm::FLUSH => Step::Flush,
+            nvm::RESERVATION_REGISTER
+            | nvm::RESERVATION_REPORT
+            | nvm::RESERVATION_ACQUIRE
+            | nvm::RESERVATION_RELEASE => Step::Reservation,
             _ => return Err(Status::INVALID_OPCODE),
         };
-        let reads = matches!(step, Step::Range(OpKind::Read) | Step::Compare(_));
-        let key = self.bind(id, nsid, if reads { Need::Read } else { Need::Write })?;
+        let need = match step {
+            Step::Range(OpKind::Read) | Step::Compare(_) | Step::FusedFirst => Need::Read,
+            Step::Reservation => Need::Path,
+            _ => Need::Write,
+        };
+        let key = self.bind(id, nsid, need)?;
         let (slot, view) = (&mut self.slots[id], &self.views[key]);
         let info = &view.namespace.info;
         slot.step = step;
         let mut force = false;
         match step {
-            Step::Flush => {}
+            Step::Flush | Step::Reservation => {}
             // Hosts may send room for more ranges than they use.
             Step::Deallocate(_)
                 if (slot.len as usize) < range_count(&slot.command) as usize * RANGE_BYTES =>
@@ -85,7 +104,7 @@ impl Core {
             let controller = self.queues[slot.queue.index as usize].controller.as_ref();
             slot.durable = info.volatile_cache
                 && (force || controller.is_some_and(|of| of.write_through.load(Ordering::Relaxed)));
-        } else if force && info.volatile_cache && !info.read_only {
+        } else if force && !fused && info.volatile_cache && !info.read_only {
             slot.step = Step::FlushFirst;
         }
         Ok(())

@@ -48,6 +48,8 @@ pub struct Queue {
     pub(crate) head: u16,
     pub(crate) flow_control: bool,
     pub(crate) requests: Vec<RequestId>,
+    /// Its last command, if that was the first half of a fused pair.
+    pub(crate) first_half: Option<RequestId>,
     pub(crate) buffers_held: usize,
     /// By namespace identifier.
     pub(crate) grants: Vec<Grant>,
@@ -146,6 +148,7 @@ impl Core {
             head: 0,
             flow_control: true,
             requests: Vec::new(),
+            first_half: None,
             buffers_held: 0,
             grants: Vec::new(),
             counters: Arc::default(),
@@ -250,6 +253,11 @@ impl Core {
         let overdue: Vec<_> = open.filter_map(|one| Some((one.id, self.overdue(one)?))).collect();
         for (id, reason) in overdue {
             self.close(id, Some(&reason));
+        }
+        let halves = self.queues.iter().filter_map(|(_, queue)| self.slots.find(queue.first_half?));
+        let lonely = halves.filter(|half| self.clock.has_passed(half.since, self.stall_timeout()));
+        for queue in lonely.map(|half| half.queue).collect::<Vec<_>>() {
+            self.abandon_first_half(queue);
         }
         self.expire_aborts();
     }

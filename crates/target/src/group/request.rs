@@ -8,7 +8,7 @@ use longbus_wire::log::ErrorEntry;
 use longbus_wire::{Command, Completion, Direction, Status};
 
 use super::{Action, Core, Message, Stage, Step};
-use crate::model::Counters;
+use crate::model::{Barrier, Counters};
 use crate::transport::{Leases, Payload, QueueId, RequestId};
 
 /// How a command ended. Its result dwords, if it has any, are in its slot already.
@@ -39,7 +39,9 @@ impl Core {
         (slot.step, slot.durable, slot.started, slot.doom) = (Step::Admin, false, false, None);
         (slot.since, slot.arrived_ns) = (self.clock.now(), self.clock.instant_ns());
         queue.requests.push(id);
-        if let Err(status) = self.start(id, payload) {
+        let fused = command.flags & Command::FLAG_FUSED != 0 || queue.first_half.is_some();
+        let paired = if fused { self.pair(id) } else { Ok(()) };
+        if let Err(status) = paired.and_then(|()| self.start(id, payload)) {
             self.complete(id, Err(status));
         }
         Some(id)
@@ -59,9 +61,7 @@ impl Core {
         let direction = slot.command.direction(len);
         slot.leases = leases;
         slot.len = if direction == Direction::None { 0 } else { len };
-        if slot.command.flags & Command::FLAG_FUSED != 0
-            || slot.len > self.shared.options.max_transfer_bytes
-        {
+        if slot.len > self.shared.options.max_transfer_bytes {
             return Err(Status::INVALID_FIELD);
         }
         match direction {
@@ -88,6 +88,9 @@ impl Core {
     pub(super) fn proceed(&mut self, id: RequestId, in_capsule: &[u8]) {
         if self.slots[id].len == 0 {
             return self.execute(id);
+        }
+        if self.slots[id].step == Step::FusedSecond && !self.partner_is_ready(id) {
+            return self.slots[id].park(Stage::AwaitingPartner, in_capsule);
         }
         let served =
             if in_capsule.is_empty() { self.borrow(id) } else { self.write_now(id, in_capsule) };
@@ -148,11 +151,34 @@ impl Core {
         }
     }
 
+    /// Makes a request wait until every clone of the barrier has been dropped.
+    pub fn await_others(&mut self, id: RequestId) -> Barrier {
+        self.slots[id].stage = Stage::AwaitingOthers;
+        let mailbox = self.shared.groups[self.index].mailbox.clone();
+        Barrier::new(move || {
+            mailbox.send(Message::Resume(id, Ok(())));
+        })
+    }
+
+    /// Other threads have done what a request waited for.
+    pub(super) fn resume(&mut self, id: RequestId, outcome: Outcome) {
+        if self.slots.is(id, Stage::AwaitingOthers) {
+            self.slots[id].stage = Stage::Received;
+            let slot = &self.slots[id];
+            if slot.locked || slot.step == Step::FlushAll {
+                self.execute(id)
+            } else {
+                self.complete(id, outcome)
+            }
+        }
+    }
+
     /// Ends a command, and has its transport respond.
     #[inline]
     pub fn complete(&mut self, id: RequestId, outcome: Outcome) {
         let outcome = match self.slots[id].step {
             Step::FlushAll => self.flushed_all(id, outcome),
+            _ if self.slots[id].partner.is_some() => self.fail_pair(id, outcome),
             _ => outcome,
         };
         let slot = &mut self.slots[id];
@@ -222,6 +248,7 @@ impl Core {
     #[inline]
     pub fn free(&mut self, id: RequestId) {
         self.tell_aborter(id);
+        self.unpair(id);
         self.release_memory(id);
         self.unbind(id);
         let (queue, position) = (self.slots[id].queue, self.slots[id].position);
@@ -263,7 +290,11 @@ impl Core {
         let slot = &mut self.slots[id];
         match slot.stage {
             _ if slot.started => return false,
-            Stage::Throttled | Stage::AwaitingBuffers | Stage::Blocked | Stage::AwaitingEvent => {
+            Stage::Throttled
+            | Stage::AwaitingPartner
+            | Stage::AwaitingBuffers
+            | Stage::Blocked
+            | Stage::AwaitingEvent => {
                 self.complete(id, Err(status));
             }
             Stage::Fetching => {

@@ -1,6 +1,6 @@
 //! Where requests live.
 
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 use std::time::Duration;
 
 use longbus_block::OpKind;
@@ -28,6 +28,10 @@ pub(crate) enum Stage {
     Blocked,
     /// The backend holds it.
     Executing,
+    /// Half of a fused pair, which waits for the other.
+    AwaitingPartner,
+    /// Other threads have work to do for it, and will resume it.
+    AwaitingOthers,
     /// An event request with no event yet.
     AwaitingEvent,
     /// An Abort whose victim is being looked for.
@@ -48,6 +52,11 @@ pub(crate) enum Step {
     FlushFirst,
     /// Has found this many bytes equal.
     Compare(u32),
+    /// The Compare of a fused pair.
+    FusedFirst,
+    /// The Write of a fused pair, before it has locked its range.
+    FusedSecond,
+    Reservation,
     /// Has deallocated this many ranges.
     Deallocate(u32),
     Flush,
@@ -90,6 +99,12 @@ pub(crate) struct Slot {
     pub buffers_held: usize,
     /// How many of those count against its view.
     pub buffers_in_backend: usize,
+    /// The other half of its fused pair.
+    pub partner: Option<RequestId>,
+    /// It has locked its range.
+    pub locked: bool,
+    /// What its latest operation or lease changes.
+    pub changing: Range<u64>,
     /// A flush must follow the change.
     pub durable: bool,
     /// Some of it has reached the backend, so it cannot be aborted.
@@ -108,6 +123,12 @@ impl Slot {
         self.stage = stage;
         self.stash.clear();
         self.stash.extend_from_slice(in_capsule);
+    }
+
+    /// The bytes of the disk that a Read, Write or Compare covers.
+    #[inline]
+    pub fn byte_range(&self) -> Range<u64> {
+        self.offset_bytes..self.offset_bytes + u64::from(self.len)
     }
 
     #[inline]
@@ -149,10 +170,14 @@ impl Slots {
         self.free.push(id.index);
     }
 
+    /// A request that may have been freed.
+    pub fn find(&self, id: RequestId) -> Option<&Slot> {
+        Some(&self.all[id.index as usize]).filter(|slot| slot.generation == id.generation)
+    }
+
     /// Whether the request still exists, and is at `stage`.
     pub fn is(&self, id: RequestId, stage: Stage) -> bool {
-        let slot = &self.all[id.index as usize];
-        slot.generation == id.generation && slot.stage == stage
+        self.find(id).is_some_and(|slot| slot.stage == stage)
     }
 
     pub fn in_use(&self) -> impl Iterator<Item = (RequestId, &Slot)> {

@@ -9,8 +9,10 @@ use std::sync::atomic::Ordering;
 use longbus_block::Channel;
 use longbus_wire::Status;
 use slab::Slab;
+use uuid::Uuid;
 
-use super::{Core, Stage};
+use super::slots::Slot;
+use super::{Core, Message, Stage};
 use crate::model::{Barrier, Namespace, Need, Rights};
 use crate::transport::{QueueId, RequestId};
 
@@ -106,6 +108,9 @@ impl Core {
         if mem::take(&mut slot.orphan) {
             view.namespace.orphans.fetch_sub(1, Ordering::Release);
         }
+        if mem::take(&mut slot.locked) && view.namespace.locks.unlock(slot.offset_bytes) {
+            self.shared.broadcast(|| Message::Retry);
+        }
         view.users -= 1;
         // The backend must be closed by the time that its removal returns.
         self.views.close_if_unused(key);
@@ -164,6 +169,22 @@ impl Core {
         }
     }
 
+    /// Stops all that `hosts` are doing with a namespace. What is in its backend holds `barrier`.
+    pub(super) fn abort_hosts(
+        &mut self,
+        namespace: &Arc<Namespace>,
+        hosts: &[Uuid],
+        barrier: &Barrier,
+    ) {
+        let Some(key) = self.views.find(namespace) else { return };
+        for id in self.users_of(key) {
+            let controller = self.queue(self.slots[id].queue).controller.as_ref();
+            if controller.is_some_and(|of| hosts.contains(&of.host())) {
+                self.stop(id, Status::ABORT_REQUESTED, barrier);
+            }
+        }
+    }
+
     /// The requests that are bound to a view.
     pub(super) fn users_of(&self, key: usize) -> Vec<RequestId> {
         let bound = self.slots.in_use().filter(|(_, slot)| slot.view == Some(key));
@@ -172,7 +193,10 @@ impl Core {
 
     /// Keeps a request from starting another operation.
     fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
-        if !self.cancel(id, status) && self.slots.is(id, Stage::Blocked) {
+        let between_operations = |slot: &Slot| {
+            slot.stage == Stage::Blocked || slot.stage == Stage::AwaitingOthers && slot.locked
+        };
+        if !self.cancel(id, status) && between_operations(&self.slots[id]) {
             self.complete(id, Err(status));
         }
         let slot = &mut self.slots[id];

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use longbus_wire::fabrics::{cc, csts};
 use longbus_wire::feature::notice;
 use longbus_wire::log::{ErrorEntry, lid};
+use longbus_wire::reservation::Notification;
 
 use super::{Barrier, Counters, IoTotals, Port, Shared, Subsystem, lock};
 use crate::group::Message;
@@ -77,6 +78,8 @@ pub(crate) enum Shutdown {
 pub(crate) enum Notice {
     Namespace(u32),
     Ana,
+    /// A namespace, and the kind of notification.
+    Reservation(u32, u8),
     Discovery,
 }
 
@@ -107,6 +110,12 @@ pub(crate) struct Events {
     /// Reported, and silent until the host reads the log page.
     masked: u32,
     pub changed_namespaces: BTreeSet<u32>,
+    /// Unread reservation notifications, oldest first.
+    pub notifications: VecDeque<Notification>,
+    /// How many there have been. A gap tells the host that some were lost.
+    notification_count: u64,
+    /// The kinds that the host does not want, by namespace.
+    pub notification_masks: BTreeMap<u32, u32>,
 }
 
 impl Controller {
@@ -173,10 +182,14 @@ impl Controller {
                 state.events.changed_namespaces.insert(nsid);
                 notice::NAMESPACES_CHANGED
             }
+            Notice::Reservation(nsid, kind) => state.events.notify(nsid, kind),
             Notice::Ana => notice::ANA_CHANGED,
             Notice::Discovery => notice::DISCOVERY_CHANGED,
         };
-        let due = bit & state.events.enabled & !state.events.masked & !state.events.pending;
+        let due = bit
+            & (state.events.enabled | Events::RESERVATION)
+            & !state.events.masked
+            & !state.events.pending;
         state.events.pending |= due;
         state.queues.get(&0).map(|admin| admin.at).filter(|_| due != 0)
     }
@@ -229,20 +242,38 @@ impl State {
 }
 
 impl Events {
-    /// Each notice's bit, the code that its event carries, and the log page that explains it.
-    const KINDS: [(u32, u8, u8); 3] = [
-        (notice::ANA_CHANGED, 0x03, lid::ANA),
-        (notice::NAMESPACES_CHANGED, 0x00, lid::CHANGED_NAMESPACES),
-        (notice::DISCOVERY_CHANGED, 0xf0, lid::DISCOVERY),
+    /// Beside the [`notice`] bits: a reservation notification, which cannot be turned off here.
+    const RESERVATION: u32 = 1 << 30;
+    /// Each bit, the type and code of its event, and the log page that explains it.
+    const KINDS: [(u32, [u8; 2], u8); 4] = [
+        (notice::ANA_CHANGED, [2, 0x03], lid::ANA),
+        (notice::NAMESPACES_CHANGED, [2, 0x00], lid::CHANGED_NAMESPACES),
+        (notice::DISCOVERY_CHANGED, [2, 0xf0], lid::DISCOVERY),
+        (Self::RESERVATION, [6, 0x00], lid::RESERVATION_NOTIFICATION),
     ];
+
+    /// Queues a reservation notification, and returns its bit unless the host has masked it.
+    fn notify(&mut self, nsid: u32, kind: u8) -> u32 {
+        if self.notification_masks.get(&nsid).is_some_and(|mask| mask & 1 << kind != 0) {
+            return 0;
+        }
+        self.notification_count += 1;
+        if self.notifications.len() < u8::MAX.into() {
+            let mut entry = Notification::default();
+            (entry.count, entry.kind, entry.nsid) =
+                (self.notification_count.into(), kind, nsid.into());
+            self.notifications.push_back(entry);
+        }
+        Self::RESERVATION
+    }
 
     /// The result for an event request, if an event is due.
     pub fn take(&mut self) -> Option<u32> {
-        const TYPE_NOTICE: u8 = 2;
-        let &(bit, code, page) = Self::KINDS.iter().find(|kind| self.pending & kind.0 != 0)?;
+        let &(bit, [kind, code], page) =
+            Self::KINDS.iter().find(|kind| self.pending & kind.0 != 0)?;
         self.pending &= !bit;
         self.masked |= bit;
-        Some(u32::from_le_bytes([TYPE_NOTICE, code, page, 0]))
+        Some(u32::from_le_bytes([kind, code, page, 0]))
     }
 
     /// The host has read log `page`, and may be told of its next change.

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
-use super::{Counters, IoTotals, Throttle, lock};
+use super::{Counters, IoTotals, RangeLocks, Throttle, lock};
+use crate::model::reservation::{Keeper, Reservations};
 
 pub(crate) struct Namespace {
     pub nsid: u32,
@@ -22,6 +23,9 @@ pub(crate) struct Namespace {
     /// Changes that are still in the backend although their queue has closed. Their host will
     /// send them again and go on, so no other change may start until they have landed.
     pub orphans: AtomicUsize,
+    pub locks: RangeLocks,
+    /// `None` if it offers none.
+    pub reservations: Option<Arc<Keeper>>,
     /// One set for each poll group.
     pub counters: Box<[Counters]>,
     pub throttle: Throttle,
@@ -29,12 +33,12 @@ pub(crate) struct Namespace {
 }
 
 /// Who may use a namespace. Poll groups keep what follows from it until they are told to refresh.
-#[derive(Default)]
 pub(crate) struct Policy {
     /// The only hosts that see it, if not all do.
     pub hosts: Option<BTreeSet<String>>,
     /// Its subsystem no longer has it.
     pub removed: bool,
+    pub reservations: Reservations,
 }
 
 impl Namespace {

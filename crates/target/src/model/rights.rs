@@ -12,13 +12,15 @@ pub(crate) enum Need {
     /// Only that the namespace is there.
     #[default]
     Presence,
+    /// That the path to it works, whoever has reserved it.
+    Path,
     Read,
     Write,
 }
 
 /// For each [`Need`], the status of a command that is not allowed.
 #[derive(Clone, Copy)]
-pub(crate) struct Rights([Result<(), Status>; 3]);
+pub(crate) struct Rights([Result<(), Status>; 4]);
 
 impl Rights {
     #[inline]
@@ -51,10 +53,15 @@ impl Controller {
 
     pub(crate) fn rights(&self, namespace: &Arc<Namespace>) -> Rights {
         if !self.namespace(namespace.nsid).is_some_and(|now| Arc::ptr_eq(&now, namespace)) {
-            return Rights([Err(Status::INVALID_NAMESPACE); 3]);
+            return Rights([Err(Status::INVALID_NAMESPACE); 4]);
         }
         let state = self.subsystem.ana_reporting.then(|| self.ana_state(namespace.ana_group));
         let path = state.and_then(AnaState::refusal).map_or(Ok(()), Err);
-        Rights([Ok(()), path, path])
+        let reservations = &namespace.policy().reservations;
+        let unless_reserved =
+            |may: bool| path.and(may.then_some(()).ok_or(Status::RESERVATION_CONFLICT));
+        let (read, write) =
+            (reservations.may_read(self.host()), reservations.may_write(self.host()));
+        Rights([Ok(()), path, unless_reserved(read), unless_reserved(write)])
     }
 }

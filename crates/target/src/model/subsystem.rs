@@ -21,6 +21,7 @@ pub(crate) struct Subsystem {
     pub model: String,
     pub max_namespaces: u32,
     pub ana_reporting: bool,
+    pub fused: bool,
     pub controller_ids: RangeInclusive<u16>,
     state: Mutex<State>,
 }
@@ -56,6 +57,7 @@ impl Subsystem {
             model: options.model.clone().unwrap_or_else(|| "Longbus".to_owned()),
             max_namespaces: options.max_namespaces.unwrap_or(MAX_NAMESPACES),
             ana_reporting: options.ana_reporting,
+            fused: !options.disable_fused,
             controller_ids: options.controller_ids.clone().unwrap_or(CONTROLLER_IDS),
             state: Mutex::new(State { allow_any_host: options.allow_any_host, ..State::default() }),
         }

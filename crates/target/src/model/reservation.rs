@@ -1,0 +1,254 @@
+//! Reservation commands.
+//!
+//! A change may have to be stored, and has to wait for the I/O of the hosts that it fences. So the
+//! changes of a namespace are made one after another, by a thread that lives while there are any.
+
+mod rules;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, Weak};
+use std::{io, thread};
+
+use longbus_block::Record;
+use longbus_wire::opcode::nvm;
+use longbus_wire::reservation::{EXTENDED, Keys, Registrant, Report};
+use longbus_wire::zerocopy::IntoBytes;
+use longbus_wire::{Command, Status};
+use uuid::Uuid;
+
+pub(crate) use self::rules::{Change, Reservations};
+use crate::group::{Core, Message, Outcome, Stage};
+use crate::model::{Barrier, Controller, Namespace, Notice, Shared, Subsystem, lock};
+use crate::transport::RequestId;
+
+/// The most changes that wait for one namespace.
+const MAX_WAITING: usize = 1024;
+
+/// How a namespace's reservations are changed and kept.
+pub(crate) struct Keeper {
+    record: Option<Arc<dyn Record>>,
+    /// The first is being made.
+    jobs: Mutex<VecDeque<Job>>,
+}
+
+#[derive(Clone, Copy)]
+struct Job {
+    host: Uuid,
+    change: Change,
+    group: usize,
+    request: RequestId,
+}
+
+impl Keeper {
+    /// Returns the keeper, and the reservations that `namespace` starts with.
+    pub fn open(
+        record: Option<Arc<dyn Record>>,
+        namespace: Uuid,
+    ) -> io::Result<(Self, Reservations)> {
+        let keeper = Self { record, jobs: Mutex::default() };
+        let stored = keeper.record.as_ref().map_or(Ok(Vec::new()), |record| record.load())?;
+        let stored = Reservations::decode(&stored, namespace)?;
+        let kept = stored.persist || keeper.is_shared();
+        Ok((keeper, if kept { stored } else { Reservations::new(namespace) }))
+    }
+
+    pub fn can_persist(&self) -> bool {
+        self.record.is_some()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.is_shared())
+    }
+}
+
+/// A namespace with what is needed to act on its reservations.
+struct Reserved {
+    shared: Arc<Shared>,
+    subsystem: Arc<Subsystem>,
+    namespace: Arc<Namespace>,
+}
+
+/// Follows the changes that other servers make to a namespace's reservations.
+pub(crate) fn follow(shared: &Arc<Shared>, subsystem: &Arc<Subsystem>, namespace: &Arc<Namespace>) {
+    let keeper = namespace.reservations.as_ref().filter(|keeper| keeper.is_shared());
+    let Some(record) = keeper.and_then(|keeper| keeper.record.as_ref()) else { return };
+    let weak = (Arc::downgrade(shared), Arc::downgrade(subsystem), Arc::downgrade(namespace));
+    record.watch(Box::new(move |stored| {
+        let upgrade = |(shared, subsystem, namespace): &(Weak<_>, Weak<_>, Weak<_>)| {
+            Some(Reserved {
+                shared: shared.upgrade()?,
+                subsystem: subsystem.upgrade()?,
+                namespace: namespace.upgrade()?,
+            })
+        };
+        let Some(reserved) = upgrade(&weak) else { return };
+        let uuid = reserved.namespace.uuid;
+        reserved.enforce(Reservations::decode(stored, uuid).unwrap_or_else(|error| {
+            tracing::error!(
+                "namespace {uuid} refuses all I/O, as its reservations are unknown: {error}"
+            );
+            Reservations::excluding_everybody(uuid)
+        }));
+    }));
+}
+
+impl Reserved {
+    fn work(&self, keeper: &Keeper) {
+        let mut next = lock(&keeper.jobs).front().copied();
+        while let Some(job) = next {
+            let outcome = self.store(keeper, &job).map(|new| self.enforce(new));
+            self.shared.send(job.group, Message::Resume(job.request, outcome));
+            let mut jobs = lock(&keeper.jobs);
+            jobs.pop_front();
+            next = jobs.front().copied();
+        }
+    }
+
+    /// Works out the new state, and makes it durable if it has to be.
+    fn store(&self, keeper: &Keeper, job: &Job) -> Result<Reservations, Status> {
+        let (uuid, known) = (self.namespace.uuid, self.namespace.policy().reservations.clone());
+        let after = |old: &Reservations| old.after(job.host, job.change, keeper.can_persist());
+        let mut new = after(&known);
+        let stored = match &keeper.record {
+            Some(record) if record.is_shared() => record.update(&mut |stored| {
+                let old = Reservations::decode(stored, uuid).map_err(|_| Status::INTERNAL_ERROR);
+                new = old.and_then(|old| after(&old));
+                new.as_ref().ok().map(Reservations::encode)
+            }),
+            Some(record) if new.as_ref().is_ok_and(|new| new.persist || known.persist) => {
+                record.update(&mut |_| new.as_ref().ok().map(Reservations::encode))
+            }
+            _ => Ok(()),
+        };
+        stored.map_err(|error| {
+            tracing::error!("cannot store the reservations of namespace {uuid}: {error}");
+            Status::INTERNAL_ERROR
+        })?;
+        new
+    }
+
+    /// Puts `new` in force, and returns when nothing that it forbids is left in the backend.
+    fn enforce(&self, new: Reservations) {
+        let Self { shared, subsystem, namespace } = self;
+        let mut policy = namespace.policy();
+        let old = policy.reservations.clone();
+        // Another server's change and our own may be heard of in either order.
+        let notices = if new.supersedes(&old) { new.notices(&old) } else { Vec::new() };
+        let aborted = new.aborted(&notices);
+        if new.supersedes(&old) {
+            policy.reservations = new;
+        }
+        drop(policy);
+        Barrier::wait(|barrier| {
+            if !aborted.is_empty() {
+                shared.broadcast(|| {
+                    Message::AbortHosts(namespace.clone(), aborted.clone(), barrier.clone())
+                });
+            }
+            shared.start_refresh(std::slice::from_ref(namespace), barrier);
+        });
+        for (host, kind) in notices {
+            let notice = Notice::Reservation(namespace.nsid, kind);
+            shared.announce(subsystem, notice, |to| to.host() == host);
+        }
+    }
+}
+
+impl Controller {
+    /// The identity that reservations are made in.
+    pub(crate) fn host(&self) -> Uuid {
+        Uuid::from_bytes(self.host_id)
+    }
+}
+
+impl Core {
+    /// Runs a reservation command that has its data.
+    pub(crate) fn reserve(&mut self, id: RequestId) {
+        if let Err(status) = self.start_reserving(id) {
+            self.complete(id, Err(status));
+        }
+    }
+
+    fn start_reserving(&mut self, id: RequestId) -> Outcome {
+        let slot = &self.slots[id];
+        let namespace = self.views[slot.view.ok_or(Status::INVALID_NAMESPACE)?].namespace.clone();
+        namespace.reservations.as_ref().ok_or(Status::INVALID_OPCODE)?;
+        let (command, mut keys) = (slot.command, Keys::default());
+        if command.opcode == nvm::RESERVATION_REPORT {
+            let controller = self.queue(slot.queue).controller.as_ref();
+            let report =
+                report(controller.ok_or(Status::INTERNAL_ERROR)?, &namespace, &command, slot.len)?;
+            let data = &mut self.slots[id].data;
+            data.zero();
+            data.write_at(0, &report);
+            self.complete(id, Ok(()));
+            return Ok(());
+        }
+        let len = if command.opcode == nvm::RESERVATION_RELEASE { 8 } else { 16 };
+        if slot.data.len() < len {
+            return Err(Status::DATA_SGL_LENGTH_INVALID);
+        }
+        slot.data.read_at(0, &mut keys.as_mut_bytes()[..len]);
+        self.change_reservations(id, namespace, Change::parse(&command, keys)?)
+    }
+
+    /// Queues a change, with which the request will complete.
+    pub(crate) fn change_reservations(
+        &mut self,
+        id: RequestId,
+        namespace: Arc<Namespace>,
+        change: Change,
+    ) -> Outcome {
+        let controller = self.queue(self.slots[id].queue).controller.clone();
+        let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
+        let keeper = namespace.reservations.clone().ok_or(Status::INVALID_FIELD)?;
+        let mut jobs = lock(&keeper.jobs);
+        if jobs.len() >= MAX_WAITING {
+            return Err(Status::NAMESPACE_NOT_READY);
+        }
+        if jobs.is_empty() {
+            let (shared, subsystem) = (self.shared.clone(), controller.subsystem.clone());
+            let (reserved, keeper) = (Reserved { shared, subsystem, namespace }, keeper.clone());
+            let thread = thread::Builder::new().name("longbus-reserve".into());
+            thread.spawn(move || reserved.work(&keeper)).map_err(|_| Status::INTERNAL_ERROR)?;
+        }
+        jobs.push_back(Job { host: controller.host(), change, group: self.index, request: id });
+        self.release_buffers(id);
+        self.slots[id].stage = Stage::AwaitingOthers;
+        Ok(())
+    }
+}
+
+/// The data of Reservation Report, as far as it was asked for.
+fn report(
+    asker: &Controller,
+    namespace: &Namespace,
+    command: &Command,
+    sgl_bytes: u32,
+) -> Result<Vec<u8>, Status> {
+    let len = (u64::from(command.cdw10.get()) + 1) * 4;
+    if command.cdw11.get() & EXTENDED == 0 {
+        return Err(Status::HOST_ID_INCONSISTENT_FORMAT);
+    }
+    if len != u64::from(sgl_bytes) {
+        return Err(Status::DATA_SGL_LENGTH_INVALID);
+    }
+    let (state, controllers) =
+        (namespace.policy().reservations.clone(), asker.subsystem.controllers());
+    let mut header = Report::default();
+    header.generation.set(state.generation);
+    header.regctl.set(state.registrants.len().try_into().unwrap_or(u16::MAX));
+    (header.rtype, header.ptpls) = (state.rtype(), state.persist.into());
+    let mut data = header.as_bytes().to_vec();
+    for (&host, &key) in &state.registrants {
+        let mut entry = Registrant::default();
+        entry
+            .cntlid
+            .set(controllers.iter().find(|one| one.host() == host).map_or(u16::MAX, |one| one.id));
+        (entry.rcsts, entry.rkey, entry.hostid) =
+            (state.is_holder(host).into(), key.into(), host.into_bytes());
+        data.extend(entry.as_bytes());
+    }
+    data.truncate(sgl_bytes as usize);
+    Ok(data)
+}
