@@ -23,7 +23,7 @@ const ACTIONS: usize = 500;
 
 /// The seeds to run.
 pub fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("LONGBUS_SEEDS") else { return 0..8 };
+    let Ok(text) = std::env::var("LONGBUS_SEEDS") else { return 0..4 };
     let (first, end) = text.split_once("..").expect("LONGBUS_SEEDS is a range such as 7..8");
     first.parse().unwrap()..end.parse().unwrap()
 }

@@ -63,7 +63,8 @@ pub struct TcpLink {
     pub headers: Vec<Vec<u8>>,
     /// The most to send in one step.
     pub bytes_per_send: usize,
-    socket: TcpStream,
+    /// The host's socket, for its options.
+    pub socket: TcpStream,
     fabric: Tcp,
     rng: fastrand::Rng,
     received: Vec<u8>,

@@ -1,0 +1,158 @@
+//! What commands do to disks, and what disks can do to commands.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use longbus_block::{Error, FileDisk, FileOptions, OpKind};
+use longbus_conformance::tcp::Tcp;
+use longbus_conformance::{Data, Identity, Model, NQN, Rig, blocks, deallocate, flush, fua, noise};
+use longbus_wire::identify::{Namespace, cns};
+use longbus_wire::opcode::nvm;
+use longbus_wire::{Command, Status};
+
+use crate::{add_disk, keep_alive, on, rig};
+
+#[test]
+fn flush_and_force_unit_access_complete_only_once_the_data_is_durable() {
+    let (ones, write) = (vec![1; 512], blocks(nvm::WRITE, 0, 512));
+    for (command, data, expected) in [
+        (flush(), Data::None, 9),
+        (on(Command::ALL_NAMESPACES, flush()), Data::None, 9),
+        (fua(write), Data::Out(ones.clone()), 1),
+        (fua(write), Data::InCapsule(ones), 1),
+        (fua(blocks(nvm::WRITE_ZEROES, 0, 512)), Data::None, 0),
+        (fua(blocks(nvm::READ, 0, 512)), Data::In(512), 9),
+        (fua(blocks(nvm::COMPARE, 0, 512)), Data::Out(vec![9; 512]), 9),
+    ] {
+        let mut rig = rig();
+        let io = rig.host().io;
+        rig.write(io, 0, &[5; 512]);
+        rig.result(io, flush());
+        rig.write(io, 0, &[9; 512]);
+        rig.disk.set(|it| it.stall = true);
+        let ticket = rig.submit(io, command, data.clone());
+        while rig.disk.durable(0..512) == [5; 512] {
+            rig.until(|rig| rig.disk.stalled() == 1);
+            assert!(!rig.is_answered(ticket), "{command:?}");
+            rig.disk.release(0);
+        }
+        rig.nudge_disk = true;
+        rig.wait(ticket).ok();
+        rig.disk.power_cut();
+        assert_eq!(rig.disk.contents(0..512), [expected; 512], "{command:?}");
+
+        rig.disk.set(|it| (it.stall, it.fail) = (false, Some((OpKind::Flush, Error::SyncFailed))));
+        assert_eq!(rig.call(io, command, data).status(), Status::WRITE_FAULT, "{command:?}");
+    }
+}
+
+#[test]
+fn a_flush_of_all_namespaces_reaches_each() {
+    let (mut rig, second) = (rig(), Model::new(512));
+    let (io, nsid) = (rig.host().io, add_disk(&rig, second.clone()));
+    rig.write(io, 0, &[1; 512]);
+    rig.call(io, on(nsid, blocks(nvm::WRITE, 0, 512)), Data::Out(vec![2; 512])).ok();
+    rig.result(io, on(Command::ALL_NAMESPACES, flush()));
+    assert_eq!([rig.disk.durable(0..512), second.durable(0..512)], [[1; 512], [2; 512]]);
+}
+
+#[test]
+fn zeroing_and_deallocating_change_only_their_ranges() {
+    let mut rig = rig();
+    let io = rig.host().io;
+    rig.write(io, 0, &[1; 4096]);
+    let mut freeing = blocks(nvm::WRITE_ZEROES, 1024, 512);
+    freeing.cdw12 |= Command::DEAC;
+    rig.result(io, freeing);
+    rig.result(io, blocks(nvm::WRITE_ZEROES, 0, 512));
+    let (trim, ranges) = deallocate(&[(7, 1), (3, 0), (4, 2)]);
+    rig.call(io, trim, ranges).ok();
+    let (mut hint, ranges) = deallocate(&[(1, 1)]);
+    hint.cdw11.set(1);
+    rig.call(io, hint, ranges).ok();
+    let expected = [0, 1, 0, 1, 0, 0, 1, 0].map(|byte| [byte; 512]);
+    assert_eq!(rig.read(io, 0, 4096), expected.as_flattened());
+}
+
+#[test]
+fn compare_finds_a_difference_in_any_buffer() {
+    const LEN: usize = (64 << 10) + 512;
+    let mut rig = rig();
+    let io = rig.host().io;
+    rig.write(io, 0, &noise(1, LEN));
+    for at in [0, (32 << 10) - 1, 32 << 10, LEN - 1] {
+        let mut bytes = noise(1, LEN);
+        bytes[at] ^= 1;
+        let reply = rig.call(io, blocks(nvm::COMPARE, 0, LEN), Data::Out(bytes));
+        assert_eq!(reply.status(), Status::COMPARE_FAILURE, "byte {at}");
+    }
+}
+
+/// A file of noise beside the build, since `/tmp` is often in memory and has no direct I/O.
+fn serve_file(rig: &Rig, change: fn(&mut FileOptions)) -> (tempfile::NamedTempFile, u32) {
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::write(&file, noise(1, 16_384)).unwrap();
+    let mut options = FileOptions::default();
+    change(&mut options);
+    let nsid = add_disk(rig, Arc::new(FileDisk::open(&file, &options).unwrap()));
+    (file, nsid)
+}
+
+#[test]
+fn small_blocks_written_at_once_to_a_direct_file_leave_their_neighbours() {
+    let mut rig = rig();
+    let (host, (file, nsid)) = (rig.host(), serve_file(&rig, |it| it.direct = true));
+    assert_eq!(rig.identify::<Namespace>(host.admin, cns::NAMESPACE, nsid).format().lbads, 9);
+    let mut expected = noise(1, 16_384);
+    let writes = [1, 3, 4, 7, 9].map(|block| {
+        expected[block * 512..][..512].fill(7);
+        rig.submit(host.io, on(nsid, blocks(nvm::WRITE, block * 512, 512)), Data::Out(vec![7; 512]))
+    });
+    writes.into_iter().for_each(|write| drop(rig.wait(write).ok()));
+    assert!(fs::read(file).unwrap() == expected);
+}
+
+#[test]
+fn a_read_only_namespace_says_so_and_refuses_every_change() {
+    let mut rig = rig();
+    let (host, (file, nsid)) = (rig.host(), serve_file(&rig, |it| it.read_only = true));
+    assert_eq!(rig.identify::<Namespace>(host.admin, cns::NAMESPACE, nsid).nsattr, 1);
+    for (command, data) in [
+        (blocks(nvm::WRITE, 0, 512), Data::InCapsule(vec![1; 512])),
+        (blocks(nvm::WRITE_ZEROES, 0, 512), Data::None),
+        deallocate(&[(0, 1)]),
+    ] {
+        let status = rig.call(host.io, on(nsid, command), data).status();
+        assert_eq!(status, Status::NAMESPACE_WRITE_PROTECTED);
+    }
+    rig.result(host.io, on(nsid, flush()));
+    assert!(fs::read(file).unwrap() == noise(1, 16_384));
+}
+
+#[test]
+fn a_stalled_disk_holds_up_nothing_else() {
+    const LEN: usize = 128 << 10;
+    // The stalled commands ask for many times the pool.
+    let mut rig = Rig::with(Tcp::default(), |it| it.pool_bytes = 2 << 20);
+    let mut identity = Identity::default();
+    identity.connect.kato.set(5000);
+    let (host, other) = (rig.host_as(identity), add_disk(&rig, Model::new(LEN)));
+    rig.disk.set(|it| it.stall = true);
+    let mut stuck = Vec::new();
+    let queues: Vec<_> = (2..26).map(|qid| rig.io_queue(host.identity, qid)).collect();
+    for &queue in queues.iter().cycle().take(48) {
+        stuck.push(rig.submit(queue, blocks(nvm::READ, 0, LEN), Data::In(LEN)));
+    }
+    for &queue in &queues[..10] {
+        rig.advance(Duration::from_secs(4));
+        rig.result(host.admin, keep_alive());
+        rig.identify::<Namespace>(host.admin, cns::NAMESPACE, 1);
+        rig.call(queue, on(other, blocks(nvm::READ, 0, LEN)), Data::In(LEN)).ok();
+        let spare = add_disk(&rig, Model::new(512));
+        rig.control(move |target| target.remove_namespace(NQN, spare)).unwrap();
+        assert_eq!(rig.control(|target| target.statistics()).len(), 2);
+    }
+    rig.disk.resume();
+    stuck.into_iter().for_each(|read| drop(rig.wait(read).ok()));
+}
