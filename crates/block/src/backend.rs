@@ -72,6 +72,8 @@ pub trait Channel {
 
     /// Writes straight from the caller's memory, as [`OpKind::Write`](crate::OpKind::Write) would.
     /// Returns `None`, having done nothing, if that might wait.
+    ///
+    /// Call [`Io::publish`] before telling anybody of such writes: once is enough for a batch.
     fn write_now(&mut self, _offset_bytes: u64, _data: &[u8]) -> Option<Result<(), Error>> {
         None
     }

@@ -32,6 +32,12 @@ impl Io {
         }
     }
 
+    /// Makes what [`write_now`](crate::Channel::write_now) has stored visible to other threads.
+    #[inline]
+    pub fn publish(&self) {
+        longbus_memory::publish_writes();
+    }
+
     /// For backends whose operations complete on other threads.
     pub fn completer(&self) -> &Completer {
         &self.completer

@@ -204,7 +204,7 @@ impl Channel for MemoryChannel {
 
     fn write_now(&mut self, offset_bytes: u64, data: &[u8]) -> Option<Result<(), Error>> {
         Some(self.pages.locate(offset_bytes, data.len() as u64).map(|range| {
-            self.pages.memory.write(range.start, data);
+            self.pages.memory.write_unpublished(range.start, data);
             self.pages.note_written(range);
         }))
     }

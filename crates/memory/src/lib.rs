@@ -33,3 +33,4 @@ pub use gather::Gather;
 pub use pool::{Cache, Pool};
 pub use region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region};
 pub use shared::{Lease, Lender, SharedMemory};
+pub use streaming::publish_writes;

@@ -45,6 +45,14 @@ impl SharedMemory {
     /// disk is seldom read again soon.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.write_unpublished(offset, bytes);
+        streaming::publish_writes();
+    }
+
+    /// As [`write`](Self::write), but other threads may see the old bytes until this one calls
+    /// [`publish_writes`](crate::publish_writes).
+    #[inline]
+    pub fn write_unpublished(&self, offset: usize, bytes: &[u8]) {
         copy_in(&self.region, offset, bytes);
     }
 
@@ -134,6 +142,7 @@ impl Lease {
     #[inline]
     pub fn write_at(&self, offset: usize, bytes: &[u8]) {
         copy_in(&self.region, self.locate(offset, bytes.len()), bytes);
+        streaming::publish_writes();
     }
 
     /// The offset in the region of `len` bytes at `offset` in the lease.

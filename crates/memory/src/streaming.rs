@@ -1,6 +1,16 @@
 //! A copy that goes around the CPU's caches, and so never reads its destination.
 
-/// Copies `from` to `to`. The bytes are visible to other threads when it returns.
+/// Orders this thread's writes to [`SharedMemory`](crate::SharedMemory) before its later stores.
+#[inline]
+pub fn publish_writes() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// Copies `from` to `to`. Other threads may not see it before [`publish_writes`].
 ///
 /// # Safety
 /// `to` must be writable for `from.len()` bytes, and not overlap `from`.
@@ -20,13 +30,13 @@ pub(crate) unsafe fn copy(from: &[u8], to: *mut u8) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn stream_lines(from: &[u8], to: *mut u8) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_stream_si256};
 
     for (index, piece) in from.as_chunks::<32>().0.iter().enumerate() {
         // SAFETY: `piece` is 32 readable bytes, and this load needs no alignment.
         let value = unsafe { _mm256_loadu_si256(piece.as_ptr().cast()) };
-        // SAFETY: `to` is aligned and has room for as many pieces as `from`; the fence follows.
+        // SAFETY: `to` is aligned and has room for as many pieces as `from`. No reference to
+        // it exists, so a reader that comes before the fence only gets older bytes.
         unsafe { _mm256_stream_si256(to.cast::<__m256i>().wrapping_add(index), value) };
     }
-    _mm_sfence();
 }

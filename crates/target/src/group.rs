@@ -159,8 +159,9 @@ impl PollGroup {
         let mut now = Instant::now();
         self.real_time = true;
         while self.inbox.is_some() {
+            self.core.spinning = spin.should_poll(now);
             let patience =
-                if spin.should_poll(now) { Some(Duration::ZERO) } else { self.patience(now) };
+                if self.core.spinning { Some(Duration::ZERO) } else { self.patience(now) };
             self.wait(patience);
             now = Instant::now();
             if self.turn(now) {
@@ -194,7 +195,7 @@ impl PollGroup {
         let mut worked = false;
         self.core.clock.set_instant(now);
         for event in events.iter() {
-            worked = true;
+            (worked, self.core.spinning) = (true, false);
             self.handle(event);
             // Answering each connection at once keeps its data in the CPU's cache.
             self.deliver();
@@ -239,8 +240,11 @@ impl PollGroup {
     /// Makes the calls that the core has queued for transports. Returns whether there were any.
     fn deliver(&mut self) -> bool {
         let any = !self.core.actions.is_empty();
-        if any && self.real_time {
-            self.core.clock.set_instant(Instant::now());
+        if any {
+            self.core.io.publish();
+            if self.real_time {
+                self.core.clock.set_instant(Instant::now());
+            }
         }
         loop {
             while let Some((queue, action)) = self.core.actions.pop_front() {

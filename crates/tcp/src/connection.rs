@@ -1,8 +1,9 @@
 //! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
 
+mod read;
 mod tls;
 
-use std::io::{self, ErrorKind, IoSliceMut, Read};
+use std::io::{self, ErrorKind};
 use std::net::{Shutdown, TcpStream};
 use std::time::Duration;
 
@@ -14,17 +15,9 @@ use longbus_wire::Completion;
 
 use crate::group::Counters;
 use crate::options::Options;
-use crate::receive::{Ending, Inflow, Receiver};
+use crate::receive::Receiver;
 use crate::send::Outbox;
 
-/// How many times one connection may fill the buffer before the others have their turn.
-const RECEIVES_PER_TURN: usize = 8;
-/// The most buffers of a transfer that one call fills.
-const PIECES_PER_RECEIVE: usize = 16;
-/// From this size, a system call for each PDU costs less than copying its data once more.
-const LARGE_PDU_BYTES: usize = 64 << 10;
-/// Room for a digest and the next few headers.
-const LOOKAHEAD_BYTES: usize = 512;
 /// How long a termination request is given to reach the host. Closing a socket with unread data
 /// resets it, which could discard the request on its way.
 const LINGER: Duration = Duration::from_secs(2);
@@ -63,61 +56,6 @@ impl Connection {
             blocked: false,
             lingering: false,
             closed_at: None,
-        }
-    }
-
-    pub fn receive(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8], counters: &mut Counters) {
-        if self.tls.is_some() && !self.lingering {
-            return self.receive_records(cx, buffer, counters);
-        }
-        for _ in 0..RECEIVES_PER_TURN {
-            counters.receives += 1;
-            match self.receive_once(cx, buffer) {
-                Ok((0, _)) => return self.lost(cx, None),
-                Ok((got, room)) => {
-                    counters.received_bytes += got as u64;
-                    if got < room {
-                        return;
-                    }
-                }
-                Err(error) if is_transient(&error) => return,
-                Err(error) => return self.lost(cx, Some(error)),
-            }
-        }
-    }
-
-    /// Returns how many bytes came, and how many there was room for.
-    fn receive_once(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8]) -> io::Result<(usize, usize)> {
-        if self.lingering {
-            return Ok((self.socket.read(buffer)?, buffer.len()));
-        }
-        let (got, room, direct, filled) = match self.receiver.inflow(cx) {
-            Some(inflow) => {
-                let (got, room, direct) = read_direct(&self.socket, inflow, buffer)?;
-                (got, room, got.min(direct), got.saturating_sub(direct))
-            }
-            None => {
-                let (carried, rest) = buffer.split_at_mut(self.receiver.carried().len());
-                let got = self.socket.read(rest)?;
-                carried.copy_from_slice(self.receiver.carried());
-                (got, rest.len(), 0, carried.len() + got)
-            }
-        };
-        self.consume(cx, direct, &buffer[..filled]).map(|()| (got, room))
-    }
-
-    #[inline]
-    fn consume(&mut self, cx: &mut Cx<'_>, direct: usize, bytes: &[u8]) -> io::Result<()> {
-        match self.receiver.consume(cx, &mut self.outbox, direct, bytes) {
-            Ok(()) => Ok(()),
-            Err(Ending::Terminate(fatal)) => {
-                self.lingering = true;
-                cx.disconnect_with_error(self.queue, &fatal);
-                Err(ErrorKind::Interrupted.into())
-            }
-            Err(Ending::Terminated(fatal)) => {
-                Err(io::Error::other(format!("the host ended it for: {fatal}")))
-            }
         }
     }
 
@@ -220,30 +158,6 @@ impl Connection {
         let _ = cx.deregister(&self.socket);
         cx.removed(self.queue);
     }
-}
-
-/// Reads the rest of a PDU's data straight into its buffers, and what follows into `buffer`.
-/// Returns how many bytes came, how many there was room for, and how much of that was for data.
-fn read_direct(
-    mut socket: &TcpStream,
-    inflow: Inflow<'_>,
-    buffer: &mut [u8],
-) -> io::Result<(usize, usize, usize)> {
-    let mut pieces: [_; PIECES_PER_RECEIVE + 1] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-    let (mut count, mut direct) = (0, 0);
-    for piece in inflow.buffers.slices_mut(inflow.missing.clone()).take(PIECES_PER_RECEIVE) {
-        direct += piece.len();
-        pieces[count] = IoSliceMut::new(piece);
-        count += 1;
-    }
-    let after = match inflow.pdu_bytes {
-        _ if direct < inflow.missing.len() => 0,
-        // Another large PDU is likely to follow, and should not be copied twice either.
-        LARGE_PDU_BYTES.. => LOOKAHEAD_BYTES,
-        _ => buffer.len(),
-    };
-    pieces[count] = IoSliceMut::new(&mut buffer[..after]);
-    Ok((socket.read_vectored(&mut pieces[..=count])?, direct + after, direct))
 }
 
 fn is_transient(error: &io::Error) -> bool {

@@ -18,6 +18,11 @@ use crate::options::Options;
 /// Large enough for a batch, and small enough to stay in the CPU's second-level cache.
 const RECEIVE_BYTES: usize = 256 << 10;
 
+/// After this many events in a row, a connection is taken to have all the traffic.
+const STREAK: u32 = 8;
+/// How often that one is read between two looks at the others.
+const READS_PER_POLL: usize = 8;
+
 pub(crate) struct Group {
     options: Options,
     /// By queue index.
@@ -29,6 +34,8 @@ pub(crate) struct Group {
     /// Connections that have something new to send.
     unsent: Vec<u32>,
     counters: Counters,
+    /// The connection that last had something to read, and how many times in a row it was that one.
+    streak: (u32, u32),
 }
 
 /// System calls and the bytes that they moved.
@@ -49,6 +56,7 @@ impl Group {
             receive_buffer: Buffer::new(RECEIVE_BYTES)?,
             unsent: Vec::new(),
             counters: Counters::default(),
+            streak: (0, 0),
         })
     }
 
@@ -116,6 +124,8 @@ impl transport::Group for Group {
         if event.readable {
             connection.receive(cx, &mut self.receive_buffer, &mut self.counters);
             self.unsent.push(token);
+            let (last, times) = self.streak;
+            self.streak = (token, if last == token { times.saturating_add(1) } else { 1 });
         }
         self.drop_if_finished(cx, token as usize);
     }
@@ -134,6 +144,23 @@ impl transport::Group for Group {
                 connection.send(cx, &mut self.counters);
             }
         }
+    }
+
+    /// While one connection has all the traffic, reading it finds its next command a system call
+    /// sooner than waiting to be told.
+    fn poll(&mut self, cx: &mut Cx<'_>) -> bool {
+        let (token, times) = self.streak;
+        let busiest = self.connections.get_mut(token as usize).and_then(Option::as_mut);
+        let Some(connection) = busiest.filter(|_| times >= STREAK && cx.is_spinning()) else {
+            return false;
+        };
+        let (buffer, counters) = (&mut self.receive_buffer, &mut self.counters);
+        let found = (0..READS_PER_POLL).any(|_| connection.receive(cx, buffer, counters));
+        if found {
+            self.unsent.push(token);
+            self.drop_if_finished(cx, token as usize);
+        }
+        found
     }
 
     fn tick(&mut self, cx: &mut Cx<'_>) {

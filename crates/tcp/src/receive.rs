@@ -39,6 +39,8 @@ pub(crate) struct Receiver {
     transfers: Slab<Transfer>,
     /// The H2CData PDU whose header has come, but not yet its end.
     current: Option<DataPdu>,
+    /// The length of the H2CData PDU that was last left unconsumed, to be completed in place.
+    awaited_bytes: usize,
 }
 
 struct Transfer {
@@ -65,13 +67,26 @@ pub(crate) struct Inflow<'a> {
 impl Receiver {
     pub fn new(queue: QueueId, capsule_limit: u32) -> Self {
         let (framing, carried, transfers, current) = Default::default();
-        Self { queue, capsule_limit, framing, carried, transfers, current }
+        Self { queue, capsule_limit, framing, carried, transfers, current, awaited_bytes: 0 }
     }
 
     /// What must stand before the next bytes that are [consumed](Self::consume).
     #[inline]
     pub fn carried(&self) -> &[u8] {
         &self.carried
+    }
+
+    /// Keeps what was not consumed until the next turn.
+    #[inline]
+    pub fn carry(&mut self, rest: &[u8]) {
+        self.carried.clear();
+        self.carried.extend_from_slice(rest);
+    }
+
+    /// The whole length of the unconsumed PDU, if it is one with a transfer's data.
+    #[inline]
+    pub fn awaited_bytes(&self) -> usize {
+        self.awaited_bytes
     }
 
     /// If the stream is in the middle of a PDU's data, where the rest can be put directly.
@@ -97,19 +112,22 @@ impl Receiver {
         self.transfers.drain().for_each(|transfer| cx.free(transfer.request));
     }
 
-    /// Takes `direct` bytes that were put in the [`inflow`](Self::inflow), then `bytes`.
-    pub fn consume(
+    /// Takes `direct` bytes that were put in the [`inflow`](Self::inflow), then `bytes`. Returns
+    /// the rest: part of a header, capsule or digest, or of an H2CData PDU that fits in `room`.
+    pub fn consume<'a>(
         &mut self,
         cx: &mut Cx<'_>,
         outbox: &mut Outbox,
         direct: usize,
-        mut bytes: &[u8],
-    ) -> Result<(), Ending> {
+        mut bytes: &'a [u8],
+        room: usize,
+    ) -> Result<&'a [u8], Ending> {
+        self.awaited_bytes = 0;
         if let Some(pdu) = &self.current {
             self.transfers[pdu.ttag].received += direct;
         }
         while self.continue_data(cx, &mut bytes) {
-            match self.take_pdu(cx, outbox, bytes) {
+            match self.take_pdu(cx, outbox, bytes, room) {
                 Ok(0) => break,
                 Ok(taken) => bytes = &bytes[taken..],
                 Err(Ending::Terminate(fatal)) => {
@@ -120,9 +138,7 @@ impl Receiver {
                 Err(ending) => return Err(ending),
             }
         }
-        self.carried.clear();
-        self.carried.extend_from_slice(bytes);
-        Ok(())
+        Ok(bytes)
     }
 
     /// Handles the PDU at the start of `bytes`. Returns how much of them it took: nothing, until
@@ -133,6 +149,7 @@ impl Receiver {
         cx: &mut Cx<'_>,
         outbox: &mut Outbox,
         bytes: &[u8],
+        room: usize,
     ) -> Result<usize, Ending> {
         let Ok((common, _)) = CommonHeader::ref_from_prefix(bytes) else { return Ok(0) };
         let framing = match (common.pdu_type, self.framing) {
@@ -155,7 +172,7 @@ impl Receiver {
                 cx.submit(self.queue, command, payload(command, &body, framing));
                 Ok(common.plen.get() as usize)
             }
-            kind::H2C_DATA => Ok(self.start_data(cx, common, shape, bytes)?),
+            kind::H2C_DATA => Ok(self.start_data(cx, common, shape, bytes, room)?),
             kind::IC_REQ => {
                 let framing = Framing::negotiate(specific(header)?)?;
                 let mut response = Initialize::default();
@@ -175,6 +192,7 @@ impl Receiver {
         common: &CommonHeader,
         shape: Shape,
         bytes: &[u8],
+        room: usize,
     ) -> Result<usize, Fatal> {
         let header: &tcp::Transfer = specific(bytes)?;
         let ttag = usize::from(header.ttag.get());
@@ -207,6 +225,10 @@ impl Receiver {
             Some(body) if range.len() == total && body.is_intact() => {
                 cx.fetched_from(self.transfers.remove(ttag).request, body.data);
                 Ok(common.plen.get() as usize)
+            }
+            None if range.len() == total && common.plen.get() as usize <= room => {
+                self.awaited_bytes = common.plen.get() as usize;
+                Ok(0)
             }
             _ if bytes.len() < shape.data_offset => Ok(0),
             _ => {

@@ -9,6 +9,8 @@ use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
 
 /// Sent headers are dropped from the front of a backlog once there are this many bytes of them.
 const COMPACT_BYTES: usize = 8 << 10;
+/// The most to offer in one call. With more, the start has left the cache before the peer's turn.
+const SEND_BYTES: usize = 1000 << 10;
 
 /// A stream of headers and digests, with the data of reads to be spliced in.
 #[derive(Default)]
@@ -99,7 +101,7 @@ impl Outbox {
                     Data::Lease(lease) => gather.push_lease(lease, skip..splice.len),
                     Data::Buffers(all) => all.slices(skip..splice.len).all(|one| gather.push(one)),
                 };
-            if !fits {
+            if !fits || gather.bytes() >= SEND_BYTES {
                 return;
             }
             (from, skip) = (splice.at, 0);

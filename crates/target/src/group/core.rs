@@ -46,6 +46,8 @@ pub(crate) struct Core {
     pub blocked: VecDeque<RequestId>,
     /// No more commands are taken.
     pub draining: bool,
+    /// This turn began with a look for events that did not wait, and found none.
+    pub spinning: bool,
     completions: Vec<Completion>,
     next_retry: Option<Instant>,
     /// Warnings in this tick, printed or not.
@@ -68,6 +70,7 @@ impl Core {
             actions: VecDeque::new(),
             blocked: VecDeque::new(),
             draining: false,
+            spinning: false,
             completions: Vec::new(),
             next_retry: None,
             warnings: 0,

@@ -120,6 +120,12 @@ impl Cx<'_> {
         self.core.clock.now()
     }
 
+    /// Whether the thread found nothing to do, and is polling rather than sleeping.
+    #[inline]
+    pub fn is_spinning(&self) -> bool {
+        self.core.spinning
+    }
+
     /// The pool that every request's buffers come from.
     pub fn pool(&self) -> &Pool {
         &self.core.shared.pool

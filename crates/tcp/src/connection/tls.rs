@@ -4,7 +4,8 @@ use std::io;
 
 use longbus_target::transport::Cx;
 
-use super::{Connection, RECEIVES_PER_TURN, is_transient};
+use super::read::{RECEIVES_PER_TURN, Stop};
+use super::{Connection, is_transient};
 use crate::group::Counters;
 
 impl Connection {
@@ -14,24 +15,29 @@ impl Connection {
         cx: &mut Cx<'_>,
         buffer: &mut [u8],
         counters: &mut Counters,
-    ) {
+    ) -> Result<(), Stop> {
+        let Some(session) = &mut self.tls else { return Ok(()) };
         for _ in 0..RECEIVES_PER_TURN {
-            let Some(session) = &mut self.tls else { return };
             let (carried, rest) = buffer.split_at_mut(self.receiver.carried().len());
             carried.copy_from_slice(self.receiver.carried());
-            let carried = carried.len();
             counters.receives += 1;
-            let received = session.receive(&self.socket, rest).and_then(|received| {
-                counters.received_bytes += received.len as u64;
-                self.consume(cx, 0, &buffer[..carried + received.len]).map(|()| received)
-            });
-            match received {
-                Ok(received) if received.closed => return self.lost(cx, None),
-                Ok(received) if received.more => {}
-                Err(error) if !is_transient(&error) => return self.lost(cx, Some(error)),
-                _ => return,
+            let received = match session.receive(&self.socket, rest) {
+                Ok(received) => received,
+                Err(error) if is_transient(&error) => break,
+                Err(error) => return Err(Stop::Lost(Some(error))),
+            };
+            counters.received_bytes += received.len as u64;
+            let filled = carried.len() + received.len;
+            let rest = self.receiver.consume(cx, &mut self.outbox, 0, &buffer[..filled], 0)?;
+            self.receiver.carry(rest);
+            if received.closed {
+                return Err(Stop::Lost(None));
+            }
+            if !received.more {
+                break;
             }
         }
+        Ok(())
     }
 
     /// Packs the outbox into full records. Returns whether everything has been sent.
