@@ -12,6 +12,7 @@
 
 mod error;
 pub mod file;
+mod import;
 mod model;
 mod object;
 mod plan;
@@ -45,11 +46,14 @@ pub struct Args {
 enum Action {
     /// Say what is wrong with a TOML file, without opening its disks or ports
     Check { file: PathBuf },
+    /// Print TOML for a JSON file that nvmetcli or SPDK saved
+    Import { file: PathBuf },
 }
 
 pub fn run(args: &Args) -> Result<()> {
     match &args.action {
         Action::Check { file } => check(file, args.json),
+        Action::Import { file } => import::run(file, args.json),
     }
 }
 

@@ -19,7 +19,7 @@ use std::io;
 use rustix::io::Errno;
 use serde_json::{Value, json};
 
-pub use self::params::Params;
+pub use self::params::{Params, socket_address};
 use crate::config::{Command, Error, ErrorKind, Key, Settings};
 use crate::serve::{Current, Server};
 

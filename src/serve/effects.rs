@@ -7,7 +7,7 @@ use std::num::NonZero;
 use std::sync::{Arc, Mutex};
 
 use longbus_block::{Backend, FileDisk, FileOptions, Info, MemoryDisk, NullDisk};
-use longbus_target::{NamespaceOptions, Options, RateLimits, Target};
+use longbus_target::{NamespaceOptions, Options, Paused, RateLimits, Target};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::json;
@@ -52,15 +52,16 @@ impl Ports {
     }
 }
 
-/// Ports that were opened ahead of their listeners.
+/// Ports that were opened ahead of their listeners. They accept once this is dropped.
 pub struct Opened<'a> {
     effects: &'a Effects,
-    ports: Vec<Address>,
+    ports: Vec<(Address, Option<Paused>)>,
 }
 
 impl Drop for Opened<'_> {
     fn drop(&mut self) {
-        for address in self.ports.drain(..) {
+        for (address, paused) in self.ports.drain(..) {
+            drop(paused);
             if let Err(error) = self.effects.leave_port(&address) {
                 tracing::error!("{error}");
             }
@@ -188,7 +189,7 @@ impl Effects {
                 && !leaving.contains(&endpoint(&listener.address))
             {
                 match self.join_port(listener) {
-                    Ok(()) => opened.ports.push(listener.address.clone()),
+                    Ok(paused) => opened.ports.push((listener.address.clone(), paused)),
                     Err(error) => result = result.and(Err(error)),
                 }
             }
@@ -215,16 +216,16 @@ impl Effects {
 
     fn add_listener(&self, listener: &Listener) -> Result<(), Error> {
         let Listener { subsystem, address, .. } = listener;
-        self.join_port(listener)?;
-        let _opened = Opened { effects: self, ports: vec![address.clone()] };
+        let paused = self.join_port(listener)?;
+        let _opened = Opened { effects: self, ports: vec![(address.clone(), paused)] };
         if subsystem != DISCOVERY_NQN {
             self.target.add_listener(subsystem, &self.bound(address))?;
         }
-        self.join_port(listener)
+        self.join_port(listener).map(drop)
     }
 
     /// Counts one more user of a port, and opens it for the first.
-    fn join_port(&self, listener: &Listener) -> Result<(), Error> {
+    fn join_port(&self, listener: &Listener) -> Result<Option<Paused>, Error> {
         let Listener { address, settings, .. } = listener;
         let mut ports = lock(&self.ports);
         if let Some(port) = ports.open.get_mut(address) {
@@ -234,12 +235,12 @@ impl Effects {
                 )));
             }
             port.users += 1;
-            return Ok(());
+            return Ok(None);
         }
-        let bound = self.target.listen(address, &json!(settings))?;
+        let (bound, paused) = self.target.listen_paused(address, &json!(settings))?;
         ports.open.insert(address.clone(), Port { bound, settings: settings.clone(), users: 1 });
         ports.announce();
-        Ok(())
+        Ok(Some(paused))
     }
 
     /// The last user has only discovery connections left to close, which wait for no disk.

@@ -103,7 +103,16 @@ impl Server {
             declared: Mutex::new(declared),
         };
         let mut change = server.reserve(|current| Ok(current.model.steps_to(&goal, [])))?;
-        for step in &mut change.steps {
+        // Hosts wait in the ports' queues until all is there and saved: one that was refused by a
+        // half-started target would not try again. A port that fails here fails again in its turn.
+        let mut ports = None;
+        let first_port =
+            change.steps.partition_point(|step| !matches!(step.key, Key::Listener(..) | Key::Mdns));
+        for at in 0..change.steps.len() {
+            if at == first_port {
+                ports = Some(server.effects.open_ports(&change.steps).0);
+            }
+            let step = &mut change.steps[at];
             if let Err(error) = server.start_object(step) {
                 if required(&step.key) || error.kind == ErrorKind::System(io::ErrorKind::AddrInUse)
                 {
@@ -115,7 +124,7 @@ impl Server {
         if let Some(store) = &server.store {
             lock(store).replace(server.saved()).map_err(unsaved)?;
         }
-        drop(change);
+        drop((ports, change));
         Ok(server)
     }
 

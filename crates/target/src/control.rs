@@ -16,6 +16,7 @@ use longbus_reactor::{Events, Reactor, mailbox};
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+pub use self::ports::Paused;
 use crate::group::{Message, RETRY_INTERVAL, Seed};
 use crate::model::{Barrier, GroupHandle, Namespace, Shared, Subsystem, lock};
 use crate::options::BUFFER_BYTES;

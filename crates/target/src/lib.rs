@@ -32,7 +32,7 @@ mod options;
 mod status;
 pub mod transport;
 
-pub use control::Target;
+pub use control::{Paused, Target};
 pub use error::Error;
 pub use group::{PollGroup, Statistics};
 pub use keys::HostKeys;

@@ -7,9 +7,23 @@ use longbus_wire::log::trtype;
 use serde_json::Value;
 
 use crate::group::Message;
-use crate::model::{Barrier, Config, Driver, Port, lock};
+use crate::model::{Barrier, Config, Driver, Port, Shared, lock};
 use crate::transport::Factory;
 use crate::{Error, Target};
+
+/// A port that starts to accept connections when this is dropped.
+pub struct Paused {
+    shared: Arc<Shared>,
+    start: Option<Message>,
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        if let Some(start) = self.start.take() {
+            self.shared.send(0, start);
+        }
+    }
+}
 
 impl Target {
     /// Makes a kind of transport known by its name.
@@ -69,6 +83,16 @@ impl Target {
     ///
     /// Returns the address with the port that the kernel chose, if it was zero.
     pub fn listen(&self, address: &Address, options: &Value) -> Result<Address, Error> {
+        self.listen_paused(address, options).map(|(address, _)| address)
+    }
+
+    /// As [`listen`](Self::listen), but hosts wait in the port's queue until the [`Paused`] is
+    /// dropped, which must be before the port is stopped. Subsystems can be put there meanwhile.
+    pub fn listen_paused(
+        &self,
+        address: &Address,
+        options: &Value,
+    ) -> Result<(Address, Paused), Error> {
         let mut config = lock(&self.shared.config);
         if config.ports.contains_key(address) {
             return Err(Error::Exists(format!("listener on {address}")));
@@ -92,8 +116,8 @@ impl Target {
             secure: listener.is_secure(),
         });
         config.ports.insert(address.clone(), port.clone());
-        self.shared.send(0, Message::Listen(port, listener));
-        Ok(address)
+        let start = Some(Message::Listen(port, listener));
+        Ok((address, Paused { shared: self.shared.clone(), start }))
     }
 
     /// Has the discovery log point to subsystem `nqn`, usually the discovery one, at `address`.

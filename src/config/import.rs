@@ -1,0 +1,61 @@
+//! `longbus config import`: another target's saved configuration as TOML.
+
+mod nvmetcli;
+mod spdk;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::value::read_text;
+use super::{Error, file};
+
+/// What did not reach the model.
+#[derive(Default)]
+struct Report {
+    /// Tuning, and services that are not NVMe over Fabrics.
+    skipped: Vec<String>,
+    /// Exports, or parts of them.
+    lost: Vec<String>,
+}
+
+impl Report {
+    fn note(&mut self, what: impl Display, outcome: Result<(), Error>) {
+        self.lost.extend(outcome.err().map(|error| format!("{what}: {error}")));
+    }
+}
+
+pub fn run(path: &Path, json: bool) -> Result<()> {
+    let name = path.display();
+    let saved: Value = serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!("{name} is not JSON that nvmetcli or SPDK saved"))?;
+    let mut report = Report::default();
+    let model = match saved["subsystems"].as_array() {
+        Some(all) if all.iter().any(|one| one.get("subsystem").is_some()) => {
+            spdk::read(all, &mut report)
+        }
+        Some(all) if all.iter().all(|one| one.get("nqn").is_some()) => {
+            nvmetcli::read(&saved, &mut report)
+        }
+        _ => bail!("{name} has no list of \"subsystems\" as nvmetcli and SPDK save it"),
+    };
+    let toml = file::to_toml(&model)?;
+    report.note("the result", file::parse(&toml, Path::new("TOML")).map(drop));
+    let Report { skipped, lost } = report;
+    let plain = |text: &String| text.replace(char::is_control, " ");
+    skipped.iter().for_each(|what| eprintln!("longbus: skipped {}", plain(what)));
+    lost.iter().for_each(|what| eprintln!("longbus: cannot import {}", plain(what)));
+    match json {
+        true => println!("{}", json!({ "toml": toml, "skipped": skipped, "lost": lost })),
+        false => print!("{toml}"),
+    }
+    ensure!(lost.is_empty(), "{} part(s) of the exports in {name} were left out", lost.len());
+    Ok(())
+}
+
+/// The elements of a list that may be absent.
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}

@@ -1,0 +1,74 @@
+//! SPDK's `save_config`: its calls are run on a model with no target behind it.
+
+use serde_json::{Value, json};
+
+use super::{Report, list};
+use crate::config::{Command, Error, Model, Object};
+use crate::rpc::{self, Method, Params};
+use crate::serve::Current;
+
+/// Names from before SPDK 19.10.
+const RENAMED: [(&str, &str); 8] = [
+    ("construct_aio_bdev", "bdev_aio_create"),
+    ("construct_malloc_bdev", "bdev_malloc_create"),
+    ("construct_null_bdev", "bdev_null_create"),
+    ("construct_rbd_bdev", "bdev_rbd_create"),
+    ("nvmf_subsystem_create", "nvmf_create_subsystem"),
+    ("set_bdev_qos_limit", "bdev_set_qos_limit"),
+    ("set_nvmf_target_config", "nvmf_set_config"),
+    ("set_nvmf_target_max_subsystems", "nvmf_set_max_subsystems"),
+];
+
+pub fn read(sections: &[Value], report: &mut Report) -> Model {
+    let entries = sections.iter().flat_map(|section| list(&section["config"]));
+    let calls = entries.flat_map(|entry| match entry {
+        Value::Array(batch) => batch.as_slice(),
+        call => std::slice::from_ref(call),
+    });
+    let mut calls: Vec<_> = calls.map(|call| (name(call), &call["params"])).collect();
+    calls.sort_by_key(|(name, _)| name.contains("nvmf"));
+    let mut current = Current::default();
+    for (name, params) in calls {
+        match run(&mut current, name, params) {
+            Ok(None) => {}
+            Ok(Some(ignored)) => report.skipped.push(format!("{name}: {ignored}")),
+            Err(error) if name.contains("nvmf") => report.note(name, Err(error)),
+            // If it was a disk that is exported, adding its namespace fails.
+            Err(error) => report.skipped.push(format!("{name}: {error}")),
+        }
+    }
+    let model = current.model;
+    for disk in model.disks().filter(|disk| model.namespace_of(&disk.name).is_none()) {
+        report.skipped.push(format!("disk {:?}: no namespace serves it", disk.name));
+    }
+    model
+}
+
+fn name(call: &Value) -> &str {
+    let name = call["method"].as_str().unwrap_or("an entry without a method");
+    RENAMED.iter().find(|(old, _)| *old == name).map_or(name, |(_, new)| new)
+}
+
+/// Returns what it ignored, if anything.
+fn run(current: &mut Current, name: &str, params: &Value) -> Result<Option<String>, Error> {
+    let mut values = params.as_object().cloned().unwrap_or_default();
+    if name == "nvmf_create_subsystem" {
+        // Hosts know the subsystem by SPDK's defaults.
+        values.entry("serial_number").or_insert(json!("00000000000000000000"));
+        values.entry("model_number").or_insert(json!("SPDK bdev Controller"));
+    }
+    let mut params = Params::new(values);
+    match rpc::method(name) {
+        Some(Method::Change(plan)) => {
+            let command = plan(current, &mut params)?;
+            let ignored = params.finish()?;
+            match command {
+                Command::Add(Object::Listener(listener)) => current.model.listen(listener)?,
+                command => current.model.apply(command)?,
+            }
+            Ok((!ignored.is_empty()).then(|| format!("tuning ({})", ignored.join(", "))))
+        }
+        Some(Method::Tuning(check)) => check(&mut params).map(|()| Some("tuning".to_owned())),
+        _ => Err(Error::invalid("Longbus has no counterpart")),
+    }
+}

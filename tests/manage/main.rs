@@ -1,0 +1,242 @@
+//! Managing a running server: its file, its state folder and its control socket.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::{fs::PermissionsExt, net::UnixStream};
+use std::path::Path;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use longbus_host::{Controller, Options};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::tempdir;
+
+const NQN: &str = "nqn.2026-12.org.example:one";
+
+fn longbus(folder: &Path, args: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_longbus"));
+    command.current_dir(folder).args(args.split(' '));
+    command
+}
+
+/// It is killed when dropped.
+struct Server<'a> {
+    child: Child,
+    folder: &'a Path,
+}
+
+impl<'a> Server<'a> {
+    fn start(folder: &'a Path, args: &str) -> Self {
+        let log = fs::File::create(folder.join("log")).unwrap();
+        let mut command = longbus(folder, &format!("serve --control control {args}"));
+        let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        Self { child, folder }
+    }
+
+    fn send(&self, request: &str) -> Value {
+        let mut stream = UnixStream::connect(self.folder.join("control")).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        serde_json::from_str(&BufReader::new(stream).lines().next().unwrap().unwrap()).unwrap()
+    }
+
+    fn call(&self, method: &str, params: Value) -> Value {
+        let reply = self.send(&json!({ "id": 1, "method": method, "params": params }).to_string());
+        assert!(reply["error"].is_null(), "{method}: {reply}");
+        reply["result"].clone()
+    }
+
+    fn connect(&self) -> Controller {
+        let listeners = self.call("nvmf_subsystem_get_listeners", json!({ "nqn": NQN }));
+        let url =
+            format!("tcp://127.0.0.1:{}", listeners[0]["address"]["trsvcid"].as_str().unwrap());
+        Controller::connect(&url.parse().unwrap(), NQN, &Options::new()).unwrap()
+    }
+
+    /// Sends SIGHUP, and waits for the log to say `outcome`.
+    fn reload(&self, outcome: &str) {
+        kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap();
+        let said = (0..3000).any(|_| {
+            thread::sleep(Duration::from_millis(10));
+            fs::read_to_string(self.folder.join("log")).unwrap().contains(outcome)
+        });
+        assert!(said, "the log never said {outcome:?}");
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn config(action: &str, text: &str) -> Output {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("file"), text).unwrap();
+    longbus(folder.path(), &format!("config {action} file --json")).output().unwrap()
+}
+
+fn toml(disks: &[&str]) -> String {
+    let table = |disk| format!("[[subsystem.namespace]]\ndisk = \"{disk}\"\n");
+    let tables: String = disks.iter().map(table).collect();
+    format!(
+        "listen = [\"tcp://127.0.0.1:0\"]\n[[subsystem]]\nnqn = \"{NQN}\"\nallow_any_host = true\n{tables}"
+    )
+}
+
+#[test]
+fn fifty_creations_at_once_survive_a_kill_and_damage_is_never_overwritten() {
+    let folder = tempdir().unwrap();
+    let server = Server::start(folder.path(), "--state-dir state");
+    thread::scope(|scope| {
+        for (nqn, server) in (0..50).map(|number| (format!("{NQN}{number}"), &server)) {
+            scope.spawn(move || {
+                server.call("nvmf_create_subsystem", json!({ "nqn": nqn }));
+                let disk = server
+                    .call("bdev_malloc_create", json!({ "block_size": 512, "num_blocks": 8 }));
+                server.call(
+                    "nvmf_subsystem_add_ns",
+                    json!({ "nqn": nqn, "namespace": { "bdev_name": disk } }),
+                );
+            });
+        }
+    });
+    let before = server.call("nvmf_get_subsystems", json!({}));
+    assert_eq!(before.as_array().unwrap().len(), 51);
+    drop(server);
+    assert_eq!(
+        Server::start(folder.path(), "--state-dir state").call("nvmf_get_subsystems", json!({})),
+        before
+    );
+
+    let path = folder.path().join("state/state.jsonl");
+    let damaged = &fs::read(&path).unwrap()[..1000];
+    fs::write(&path, damaged).unwrap();
+    let output = longbus(folder.path(), "serve --state-dir state").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("damaged"));
+    assert_eq!(fs::read(&path).unwrap(), damaged);
+}
+
+#[test]
+fn a_namespace_comes_and_goes_a_hundred_times_beside_a_busy_one() {
+    let folder = tempdir().unwrap();
+    let server =
+        Server::start(folder.path(), &format!("mem:1M --nqn {NQN} --listen tcp://127.0.0.1:0"));
+    server.call("bdev_null_create", json!({ "name": "n", "block_size": 512, "num_blocks": 8 }));
+    let (mut controller, done) = (server.connect(), &AtomicBool::new(false));
+    let (busy, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
+    let churn = || {
+        for _ in 0..100 {
+            server.call(
+                "nvmf_subsystem_add_ns",
+                json!({ "nqn": NQN, "namespace": { "bdev_name": "n" } }),
+            );
+            assert!(controller.namespace(2).is_ok());
+            server.call("nvmf_subsystem_remove_ns", json!({ "nqn": NQN, "nsid": 2 }));
+            assert!(controller.namespace(2).is_err());
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for byte in (0..=255).cycle().take_while(|_| !done.load(Ordering::Relaxed)) {
+                let mut read = [0; 4096];
+                queue.write(&busy, 0, &[byte; 4096]).unwrap();
+                queue.read(&busy, 0, &mut read).unwrap();
+                assert_eq!(read, [byte; 4096]);
+            }
+        });
+        let churned = std::panic::catch_unwind(std::panic::AssertUnwindSafe(churn));
+        done.store(true, Ordering::Relaxed);
+        churned.unwrap();
+    });
+}
+
+#[test]
+fn a_reload_applies_only_the_difference_and_a_bad_file_nothing() {
+    let folder = tempdir().unwrap();
+    let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    write("file", &toml(&["mem:1M", "late.img"]));
+    let server = Server::start(folder.path(), "--config file --state-dir state");
+    assert!(
+        server.call("longbus_get_status", json!({}))["offline"].to_string().contains("late.img")
+    );
+    let mut controller = server.connect();
+    let (first, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
+    queue.write(&first, 0, &[7; 512]).unwrap();
+    write("late.img", &" ".repeat(4096));
+    write("file", &toml(&["null:1M", "mem:big"]));
+    server.reload("file:8: ");
+    assert!(controller.namespace(2).is_err());
+    write("file", &toml(&["mem:1M", "late.img", "null:1M"]));
+    server.reload("reloaded: 4 object");
+    assert!(controller.namespace(2).is_ok() && controller.namespace(3).is_ok());
+    let mut read = [0; 512];
+    queue.read(&first, 0, &mut read).unwrap();
+    assert_eq!(read, [7; 512]);
+    server.call("nvmf_subsystem_allow_any_host", json!({ "nqn": NQN, "allow_any_host": false }));
+    assert!(queue.read(&first, 0, &mut read).is_err());
+}
+
+#[test]
+fn bad_requests_get_spdks_codes_and_a_cause() {
+    let folder = tempdir().unwrap();
+    let server = Server::start(folder.path(), "--state-dir state");
+    let mode = folder.path().join("control").metadata().unwrap().permissions().mode();
+    assert_eq!(mode & 0o077, 0);
+    let call = |method, params| format!(r#"{{"id":1,"method":"{method}","params":{{{params}}}}}"#);
+    for (request, code, cause) in [
+        (call("nope", ""), -32601, "nope"),
+        (call("bdev_get_bdevs", r#""name":"x""#), -19, "no disk"),
+        (call("bdev_aio_create", r#""name":"x","filename":"none""#), -2, "no such file"),
+        (call("nvmf_delete_subsystem", r#""nqn":"nqn.x""#), -32602, "nqn.x"),
+        (
+            call("nvmf_create_subsystem", r#""nqn":"nqn.x","passthrough":true"#),
+            -32603,
+            "passthrough",
+        ),
+        (call("nvmf_create_subsystem", r#""nqn":"nqn.x","typo":1"#), -32602, "typo"),
+        (r#"{"method":}"#.to_owned(), -32700, "column"),
+        ("[".repeat(100_000), -32700, "recursion"),
+        (format!("\"{}\"", "a".repeat(5 << 20)), -32600, "too large"),
+    ] {
+        let error = &server.send(&request)["error"];
+        assert!(error["code"] == code && error["message"].to_string().contains(cause), "{error}");
+    }
+    let batch = server.send(&format!("[{},1]", call("bdev_get_bdevs", "")));
+    assert_eq!((&batch[0]["result"], &batch[1]["error"]["code"]), (&json!([]), &json!(-32600)));
+}
+
+#[test]
+fn every_spelling_of_a_file_reads_alike_and_huge_ones_are_refused() {
+    let plain = config("check", &toml(&["mem:1G"]));
+    assert!(String::from_utf8_lossy(&plain.stdout).contains("1073741824"));
+    let windows = format!("\u{feff}{}", toml(&["mem:1GiB"]).replace('\n', "\r\n"));
+    for text in [windows, toml(&["MEM:1 GiB"]).replace("tcp", "TCP")] {
+        assert_eq!(config("check", &text), plain);
+    }
+    for text in [" ".repeat(17 << 20), format!("a = {}", "[".repeat(100_000))] {
+        assert_eq!(config("check", &text).status.code(), Some(1));
+    }
+}
+
+#[test]
+fn an_import_fails_only_when_an_export_is_lost() {
+    let saved = |create| {
+        let calls = json!([
+            { "method": "sock_impl_set_options" },
+            { "method": create, "params": { "name": "d", "block_size": 512, "num_blocks": 2048 } },
+            { "method": "nvmf_create_subsystem", "params": { "nqn": NQN, "serial_number": "S1" } },
+            { "method": "nvmf_subsystem_add_ns", "params": { "nqn": NQN, "namespace": { "bdev_name": "d" } } },
+        ]);
+        json!({ "subsystems": [{ "subsystem": "nvmf", "config": calls }] }).to_string()
+    };
+    let good = config("import", &saved("construct_malloc_bdev"));
+    let text = String::from_utf8_lossy(&good.stdout);
+    assert!(good.status.success() && text.contains("mem:1MiB") && text.contains("S1"), "{text}");
+    let bad = config("import", &saved("bdev_raid_create"));
+    assert_eq!(bad.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&bad.stderr).contains("bdev_raid_create"));
+}
