@@ -141,7 +141,10 @@ fn load(path: Option<&PathBuf>) -> Result<Loaded> {
 
 fn reload(server: &Server, source: &Source) -> Result<usize> {
     let mut declared = None;
-    if source.config.is_some() {
+    if let Some(path) = &source.config {
+        // That is what a save that failed, or is under way, leaves.
+        let is_empty = path.metadata().is_ok_and(|file| file.len() == 0);
+        ensure!(!is_empty, "{} is empty; to serve nothing, leave a comment in it", path.display());
         let Loaded { model, target, .. } = load(source.config.as_ref())?;
         ensure!(target == source.target, "[target] is read only at the start; restart to apply it");
         declared = Some(source.flags.add_to(model)?);
