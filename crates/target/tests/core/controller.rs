@@ -160,3 +160,36 @@ fn an_abort_does_not_wait_for_ever_for_a_stalled_host() {
     rig.wait(write);
     rig.result(host.io, flush());
 }
+
+#[test]
+fn a_second_abort_of_one_command_leaves_the_first_to_succeed() {
+    let mut rig = rig();
+    let host = rig.host();
+    rig.stall(host.io, true);
+    let write = rig.start_write(host.io, 0, &[1; 512]);
+    rig.until(|rig| rig.total(|group| group.requests) == 1);
+    let first = rig.submit(host.admin, abort(1, write), Data::None);
+    assert_eq!(rig.result(host.admin, abort(1, write)), 1);
+    assert!(!rig.is_answered(first));
+    rig.stall(host.io, false);
+    assert_eq!(rig.wait(write).status(), Status::ABORT_REQUESTED);
+    assert_eq!(rig.wait(first).ok().result(), 0);
+}
+
+#[test]
+fn shutdown_flushes_only_after_the_last_write_has_left_the_disk() {
+    let mut rig = rig();
+    let host = rig.host();
+    rig.disk.set(|it| it.stall = true);
+    rig.start_write(host.io, 0, &[1; 512]);
+    rig.until(|rig| rig.disk.stalled() == 1);
+    let bits = cc::ENABLE | cc::ENTRY_SIZES | cc::SHUTDOWN_NORMAL;
+    let shutdown = rig.submit(host.admin, property_set(property::CC, bits.into()), Data::None);
+    rig.await_close(host.io);
+    rig.settle();
+    assert_eq!((rig.disk.stalled(), rig.is_answered(shutdown)), (1, false));
+    rig.disk.resume();
+    rig.wait(shutdown).ok();
+    assert_eq!(rig.csts(host.admin) & csts::SHUTDOWN, csts::SHUTDOWN_COMPLETE);
+    assert_eq!(rig.disk.durable(0..512), [1; 512]);
+}

@@ -114,3 +114,15 @@ fn a_wildcard_listener_is_listed_under_the_address_that_the_host_reached() {
         rig.control(move |target| target.stop_listening(&at)).unwrap();
     }
 }
+
+#[test]
+fn a_refused_read_leaves_the_changed_namespaces_listed() {
+    let mut rig = rig();
+    let admin = rig.host().admin;
+    add_disk(&rig, Model::new(512));
+    for offset in [2, 4100] {
+        let command = GetLogPage::new(lid::CHANGED_NAMESPACES, offset, 8).command(0);
+        assert_eq!(rig.call(admin, command, Data::In(8)).status(), Status::INVALID_FIELD);
+    }
+    assert_eq!(rig.log::<[u32; 2]>(admin, lid::CHANGED_NAMESPACES, 0), [2, 0]);
+}
