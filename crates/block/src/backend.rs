@@ -28,6 +28,8 @@ pub struct Info {
     pub read_only: bool,
     /// A completed write can be lost until it is flushed.
     pub volatile_cache: bool,
+    /// Offsets and lengths need not be whole blocks after all.
+    pub byte_addressable: bool,
 }
 
 impl Info {
@@ -41,6 +43,7 @@ impl Info {
             physical_block_bytes: block_bytes,
             read_only: false,
             volatile_cache: true,
+            byte_addressable: false,
         }
     }
 }

@@ -39,7 +39,7 @@ impl MemoryDisk {
         })?;
         let mut info = Info::new("memory".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
         info.physical_block_bytes = 4096;
-        info.volatile_cache = false;
+        (info.volatile_cache, info.byte_addressable) = (false, true);
         Ok(Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) })
     }
 }

@@ -30,7 +30,7 @@ impl NullDisk {
             OpenError::new(error.kind(), OBJECT, error, "raise the limits on files and memory")
         })?;
         let mut info = Info::new("null".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
-        info.volatile_cache = false;
+        (info.volatile_cache, info.byte_addressable) = (false, true);
         Ok(Self { info, size_bytes: size_bytes.into(), zeros })
     }
 }

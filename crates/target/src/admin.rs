@@ -42,6 +42,8 @@ enum Reply {
     AfterFlush,
     /// It ends as this change to a namespace's reservations does.
     AfterChange(Arc<Namespace>, Change),
+    /// A handler makes it.
+    Handler,
     /// It has been put where it waits.
     Later,
 }
@@ -74,6 +76,7 @@ impl Core {
                     refused => refused,
                 }
             }
+            Ok(Reply::Handler) => return self.execute(id),
             Ok(Reply::Later) => return,
             Err(status) => Err(status),
         };
@@ -106,10 +109,15 @@ impl Core {
             admin::IDENTIFY => identify::identify(&self.shared, &controller, &command),
             admin::GET_LOG_PAGE => log::get(&self.shared, &controller, queue, &command, len),
             admin::GET_FEATURES => features::get(&controller, &command),
-            admin::SET_FEATURES => features::set(&controller, &command),
+            admin::SET_FEATURES => features::set(&controller, &command, &slot.data),
             admin::ASYNC_EVENT_REQUEST => self.await_event(id),
             admin::ABORT if !controller.subsystem.is_discovery() => self.abort(id, &controller),
-            _ => Err(Status::INVALID_OPCODE),
+            _ => self.find_handler(id).map(|()| Reply::Handler),
         }
     }
+}
+
+/// Whether the core executes an admin opcode itself.
+pub(crate) fn is_own(opcode: u8) -> bool {
+    COMMANDS.contains(&opcode)
 }

@@ -1,23 +1,25 @@
 //! The control side: starting, stopping and changing a target.
 
+mod blocking;
 mod namespaces;
 mod ports;
 mod subsystems;
 
+use std::mem;
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
-use std::{io, mem};
 
-use longbus_block::{Io, Op, OpKind, Submitted};
-use longbus_memory::{Buffers, Pool};
-use longbus_reactor::{Events, Reactor, mailbox};
+use longbus_block::OpKind;
+use longbus_memory::Pool;
+use longbus_reactor::{Reactor, mailbox};
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+pub(crate) use self::blocking::Blocking;
 pub use self::ports::Paused;
-use crate::group::{Message, RETRY_INTERVAL, Seed};
+use crate::group::{Message, Seed};
 use crate::model::{Barrier, GroupHandle, Namespace, Shared, Subsystem, lock};
 use crate::options::BUFFER_BYTES;
 use crate::{Error, Options, PollGroup, Statistics, SubsystemOptions};
@@ -153,25 +155,5 @@ fn flush(namespace: &Namespace) -> Result<(), Error> {
     if !namespace.info.volatile_cache || namespace.info.read_only {
         return Ok(());
     }
-    let run = || -> io::Result<_> {
-        let (reactor, mut events, mut done) = (Reactor::new()?, Events::new(), Vec::new());
-        let mut io = Io::new(reactor.waker().clone());
-        let mut channel = namespace.backend.clone().open(&mut io)?;
-        let mut unsent = Some(Op::new(0, OpKind::Flush, 0, 0, Buffers::new()));
-        loop {
-            match unsent.take().map(|op| channel.submit(&mut io, op)) {
-                Some(Submitted::Done(completion)) => done.push(completion),
-                Some(Submitted::Full(op)) => unsent = Some(op),
-                Some(Submitted::Pending) | None => io.poll(&mut done),
-            }
-            match done.pop() {
-                Some(completion) => return Ok(completion.result),
-                None => reactor.wait(&mut events, Some(RETRY_INTERVAL))?,
-            }
-        }
-    };
-    let disk = &namespace.info.description;
-    run()
-        .map_err(Error::system(&format!("flush {disk}")))?
-        .map_err(|cause| Error::Flush { disk: disk.clone(), cause })
+    Blocking::open(&namespace.backend)?.run(OpKind::Flush, &[]).map(drop)
 }

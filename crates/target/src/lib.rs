@@ -34,9 +34,10 @@ pub mod transport;
 
 pub use control::{Paused, Target};
 pub use error::Error;
-pub use group::{PollGroup, Statistics};
+pub use group::{Call, Handler, Handlers, PollGroup, Statistics};
 pub use keys::HostKeys;
 pub use longbus_auth as auth;
+pub use model::protection::Protection;
 pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits};
 pub use options::{MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
 pub use status::{ControllerStatus, NamespaceStatus, QueueStatus, SubsystemStatus};

@@ -8,6 +8,7 @@ mod controller;
 mod counters;
 mod locks;
 mod namespace;
+pub(crate) mod protection;
 pub(crate) mod reservation;
 mod rights;
 mod subsystem;

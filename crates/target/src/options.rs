@@ -8,7 +8,7 @@ use std::time::Duration;
 use longbus_block::Record;
 use uuid::Uuid;
 
-use crate::Error;
+use crate::{Error, Handlers, Protection};
 
 /// The highest namespace identifier of a subsystem.
 pub const MAX_NAMESPACES: u32 = 4096;
@@ -83,6 +83,8 @@ pub struct SubsystemOptions {
     pub ana_reporting: bool,
     /// Do not offer fused Compare and Write.
     pub disable_fused: bool,
+    /// For admin commands that no namespace's handler takes.
+    pub handlers: Handlers,
     /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
     /// one subsystem together need ranges that do not overlap.
     pub controller_ids: Option<RangeInclusive<u16>>,
@@ -106,6 +108,11 @@ pub struct NamespaceOptions {
     pub hosts: Option<BTreeSet<String>>,
     /// Do not offer reservations.
     pub disable_reservations: bool,
+    /// Protect each block with a guard and tags. An empty disk is labelled for it; any other must
+    /// have been labelled alike.
+    pub protection: Option<Protection>,
+    /// For commands that the core is not to execute itself.
+    pub handlers: Handlers,
     /// Where reservations are kept. Without it, hosts cannot make them persist through power loss.
     pub reservation_record: Option<Arc<dyn Record>>,
 }

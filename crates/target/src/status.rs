@@ -1,7 +1,6 @@
 //! Copies of a target's state, for those who manage it.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering;
 
 use longbus_block::Info;
 use longbus_wire::Address;
@@ -122,7 +121,7 @@ impl Subsystem {
 impl Namespace {
     fn status(&self, reachable: bool) -> NamespaceStatus {
         let mut disk = self.info.clone();
-        disk.size_bytes = self.size_bytes.load(Ordering::Relaxed);
+        disk.size_bytes = self.blocks() * u64::from(disk.block_bytes);
         let Self { nsid, uuid, nguid, eui64, ana_group, .. } = *self;
         let (limits, io) = (self.throttle.limits(), self.totals());
         NamespaceStatus { nsid, uuid, nguid, eui64, ana_group, disk, reachable, limits, io }

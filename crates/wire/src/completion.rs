@@ -96,17 +96,25 @@ statuses! {
     FEATURE_NOT_SAVEABLE = 0x10d, "feature not saveable";
     FEATURE_NOT_CHANGEABLE = 0x10e, "feature not changeable";
     CONNECT_INCOMPATIBLE_FORMAT = 0x180, "connect: incompatible format";
-    CONNECT_CONTROLLER_BUSY = 0x181, "connect: controller busy";
+    CONNECT_CONTROLLER_BUSY = 0x181, "controller busy (for Connect), or invalid protection information";
     CONNECT_INVALID_PARAMETERS = 0x182, "connect: invalid parameters";
     CONNECT_INVALID_HOST = 0x184, "connect: host not allowed";
     AUTHENTICATION_REQUIRED = 0x191, "authentication required";
+    COMMAND_SIZE_LIMIT_EXCEEDED = 0x183, "command size limit exceeded";
+    OVERLAPPING_RANGE = 0x187, "overlapping I/O range";
     WRITE_FAULT = 0x280, "write fault";
     UNRECOVERED_READ_ERROR = 0x281, "unrecovered read error";
+    GUARD_CHECK_ERROR = 0x282, "end-to-end guard check error";
+    APPLICATION_TAG_CHECK_ERROR = 0x283, "end-to-end application tag check error";
+    REFERENCE_TAG_CHECK_ERROR = 0x284, "end-to-end reference tag check error";
     COMPARE_FAILURE = 0x285, "compare failure";
     PATH_INACCESSIBLE = 0x302, "the namespace is inaccessible on this path";
 }
 
 impl Status {
+    /// Means, for a block command: invalid protection information.
+    pub const INVALID_PROTECTION_INFORMATION: Self = Self::CONNECT_CONTROLLER_BUSY;
+
     /// The status with type `sct` (three bits) and code `sc`.
     pub fn new(sct: u8, sc: u8) -> Self {
         Self(u16::from_be_bytes([sct & 7, sc]))
@@ -133,7 +141,6 @@ impl Status {
                 | Self::ABORTED_SQ_DELETION
                 | Self::TRANSIENT_TRANSPORT_ERROR
                 | Self::NAMESPACE_NOT_READY
-                | Self::CONNECT_CONTROLLER_BUSY
                 | Self::PATH_INACCESSIBLE
         )
     }

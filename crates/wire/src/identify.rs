@@ -132,7 +132,8 @@ layout! {
         reserved530: [u8; 2],
         /// The most blocks of a fused Compare and Write, counted from zero.
         pub acwu: U16,
-        reserved534: [u8; 2],
+        /// The formats of Copy descriptor that it takes.
+        pub ocfs: U16,
         /// Kinds of SGL supported.
         pub sgls: U32,
         /// Most namespaces allowed.
@@ -183,9 +184,14 @@ layout! {
         pub nsfeat: u8,
         /// Number of formats, counted from zero.
         pub nlbaf: u8,
-        /// Bits 3:0 and 6:5: the format in use.
+        /// Bits 3:0 and 6:5: the format in use. Bit 4: metadata follows each block's data.
         pub flbas: u8,
-        reserved27: [u8; 3],
+        /// Bit 0: metadata can follow each block's data.
+        pub mc: u8,
+        /// The types and places of protection information that it can have.
+        pub dpc: u8,
+        /// Bits 2:0: the type of protection information in use, or zero.
+        pub dps: u8,
         /// Bit 0: several controllers may share it.
         pub nmic: u8,
         /// Bit 0: reservations can persist. Bits 6:1: their types. Bit 7: Ignore Existing Key as of NVMe 1.3.
@@ -204,7 +210,13 @@ layout! {
         pub npda: U16,
         /// Optimal write size.
         pub nows: U16,
-        reserved74: [u8; 18],
+        /// The most blocks of one source range of a Copy.
+        pub mssrl: U16,
+        /// The most blocks of a Copy.
+        pub mcl: U32,
+        /// The most source ranges of a Copy, counted from zero.
+        pub msrc: u8,
+        reserved81: [u8; 11],
         /// Its ANA group, or zero.
         pub anagrpid: U32,
         reserved96: [u8; 3],
@@ -225,6 +237,16 @@ impl Namespace {
     /// The format in use.
     pub fn format(&self) -> LbaFormat {
         self.lbaf[usize::from(self.flbas & 0x0f | self.flbas >> 1 & 0x30)]
+    }
+}
+
+layout! {
+    /// What Identify says of a namespace for the NVM command set alone.
+    pub struct NvmNamespace[4096] {
+        reserved0: [u8; 12],
+        /// For each format, bits 8:7: its guard, 0 for 16 bits and 2 for 64.
+        pub elbaf: [U32; 64],
+        reserved268: [u8; 3828],
     }
 }
 

@@ -45,6 +45,7 @@ pub mod feature;
 pub mod identify;
 pub mod log;
 pub mod opcode;
+pub mod protection;
 pub mod reservation;
 pub mod tcp;
 pub mod text;

@@ -110,7 +110,7 @@ impl Opening<'_> {
 
         let mut info = Info::new(self.path.display().to_string(), uuid, size_bytes, block_bytes);
         info.physical_block_bytes = physical_bytes.max(block_bytes).max(alignment.sector_bytes);
-        info.read_only = read_only;
+        (info.read_only, info.byte_addressable) = (read_only, medium != Medium::Direct);
         Ok((info, Storage::new(file, medium, alignment, size_bytes, self.options)))
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use longbus_memory::Buffers;
 use longbus_wire::feature::{fid, notice};
 use longbus_wire::{Command, Status};
 
@@ -17,6 +18,8 @@ const CAPABILITIES: u32 = 3;
 const CHANGEABLE: u64 = 1 << 2;
 /// Of Set Features: keep the value across resets.
 const SAVE: u32 = 1 << 31;
+/// In the host behaviour data: the host understands 64-bit guards.
+const LBAFEE: usize = 2;
 /// In the event configuration: warnings from the health log.
 const HEALTH_WARNINGS: u32 = 0xff;
 
@@ -25,7 +28,7 @@ pub(super) fn changeable(controller: &Controller, feature: u8) -> Option<bool> {
     match feature {
         fid::ASYNC_EVENTS | fid::KEEP_ALIVE_TIMER => Some(true),
         _ if controller.subsystem.is_discovery() => None,
-        fid::VOLATILE_WRITE_CACHE | fid::NUMBER_OF_QUEUES => Some(true),
+        fid::VOLATILE_WRITE_CACHE | fid::NUMBER_OF_QUEUES | fid::HOST_BEHAVIOR => Some(true),
         fid::RESERVATION_NOTIFICATION_MASK | fid::RESERVATION_PERSISTENCE => Some(true),
         fid::ARBITRATION
         | fid::POWER_MANAGEMENT
@@ -34,7 +37,6 @@ pub(super) fn changeable(controller: &Controller, feature: u8) -> Option<bool> {
         | fid::INTERRUPT_COALESCING
         | fid::INTERRUPT_VECTOR
         | fid::WRITE_ATOMICITY
-        | fid::HOST_BEHAVIOR
         | fid::HOST_IDENTIFIER => Some(false),
         _ => None,
     }
@@ -77,7 +79,11 @@ pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, S
     let value = match (select, feature) {
         (CAPABILITIES, _) => return Ok(Reply::Value(if changeable { CHANGEABLE } else { 0 })),
         (4.., _) => return Err(Status::INVALID_FIELD),
-        (_, fid::HOST_BEHAVIOR) => return Ok(Reply::Data(vec![0; 512])),
+        (_, fid::HOST_BEHAVIOR) => {
+            let mut data = vec![0; 512];
+            data[LBAFEE] = (select == CURRENT && state.extended_formats).into();
+            return Ok(Reply::Data(data));
+        }
         // Fabrics have only the extended, 128-bit form.
         (_, fid::HOST_IDENTIFIER) if command.cdw11.get() & 1 == 0 => {
             return Err(Status::INVALID_FIELD);
@@ -94,7 +100,11 @@ pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, S
     Ok(Reply::Value(value.into()))
 }
 
-pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, Status> {
+pub(super) fn set(
+    controller: &Controller,
+    command: &Command,
+    data: &Buffers,
+) -> Result<Reply, Status> {
     let (feature, value) = (command.cdw10.to_bytes()[0], command.cdw11.get());
     changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
     if command.cdw10.get() & SAVE != 0 {
@@ -128,9 +138,15 @@ pub(super) fn set(controller: &Controller, command: &Command) -> Result<Reply, S
         }
         fid::ASYNC_EVENTS => state.events.enabled = value,
         fid::KEEP_ALIVE_TIMER => state.keep_alive_ms = value,
+        fid::HOST_BEHAVIOR if data.len() != 512 => return Err(Status::DATA_SGL_LENGTH_INVALID),
+        // Its other fields allow what this controller never does.
+        fid::HOST_BEHAVIOR => {
+            let mut field = [0];
+            data.read_at(LBAFEE, &mut field);
+            state.extended_formats = field == [1];
+        }
         fid::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR),
-        _ if feature != fid::HOST_BEHAVIOR
-            && value == default_value(controller, feature, command) => {}
+        _ if value == default_value(controller, feature, command) => {}
         _ => return Err(Status::FEATURE_NOT_CHANGEABLE),
     }
     Ok(Reply::Value(0))

@@ -1,13 +1,14 @@
 //! The Identify command.
 
 use longbus_wire::identify::{self, cns, nidt};
+use longbus_wire::protection::{Format, Guard};
 use longbus_wire::zerocopy::{Immutable, IntoBytes};
 use longbus_wire::{Command, Status, text};
 
 use super::abort::MAX_ABORTS;
 use super::events::MAX_EVENT_REQUESTS;
 use super::{Reply, features};
-use crate::group::MAX_FUSED_BLOCKS;
+use crate::group::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
 
 pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
@@ -40,8 +41,8 @@ pub(super) fn identify(
             bytes(namespace()?.map(|it| independent(controller, &it)).unwrap_or_default())
         }
         cns::DESCRIPTORS => descriptors(&*namespace()?.ok_or(Status::INVALID_FIELD)?),
-        // Zeros here say that there are no further limits or formats.
-        cns::COMMAND_SET_NAMESPACE => namespace().map(|_| Vec::new())?,
+        cns::COMMAND_SET_NAMESPACE => bytes(namespace()?.map(|it| guards(&it)).unwrap_or_default()),
+        // Zeros here say that there are no further limits.
         cns::COMMAND_SET_CONTROLLER => Vec::new(),
         cns::ACTIVE_NAMESPACES | cns::COMMAND_SET_ACTIVE_NAMESPACES => {
             if nsid >= Command::ALL_NAMESPACES - 1 {
@@ -63,6 +64,7 @@ pub(super) fn bytes(layout: impl IntoBytes + Immutable) -> Vec<u8> {
 fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Controller {
     const EXTENDED_HOST_ID: u32 = 1;
     const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
+    const EXTENDED_FORMATS: u32 = 1 << 15;
     const LOG_OFFSETS: u8 = 1 << 2;
     let (subsystem, driver) = (&controller.subsystem, &controller.port.driver);
     let mut id = identify::Controller::default();
@@ -87,8 +89,9 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         const PORTS_AND_CONTROLLERS: u8 = 0b11;
         const ONE_READ_ONLY_SLOT: u8 = 0b11;
         const HEALTH_BY_NAMESPACE_AND_EFFECTS: u8 = 0b11;
-        /// Compare, Dataset Management, Write Zeroes, Select in Get Features, and reservations.
-        const OPTIONAL_COMMANDS: u16 = 0b11_1101;
+        /// Compare, Dataset Management, Write Zeroes, Select in Get Features, reservations,
+        /// Verify and Copy.
+        const OPTIONAL_COMMANDS: u16 = 0b1_1011_1101;
         /// A namespace with a cache may be added at any time, so there always is one.
         const CACHE_AND_FLUSH_ALL: u8 = 0b111;
         id.cntrltype = 1;
@@ -103,6 +106,8 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         if subsystem.fused {
             (id.fuses, id.acwu) = (1.into(), (MAX_FUSED_BLOCKS - 1).into());
         }
+        id.ocfs.set(0b11);
+        id.ctratt |= EXTENDED_FORMATS;
         id.vwc = CACHE_AND_FLUSH_ALL;
     }
     if subsystem.ana_reporting {
@@ -136,6 +141,27 @@ fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identif
     id.anagrpid.set(ana_group(controller, namespace));
     id.rescap = reservation_capabilities(namespace);
     id.lbaf[0].lbads = log2(info.block_bytes);
+    (id.mssrl, id.mcl, id.msrc) =
+        (MAX_COPY_BLOCKS.into(), u32::from(MAX_COPY_BLOCKS).into(), MAX_COPY_RANGES - 1);
+    if let Some(format) = shown_format(namespace) {
+        const EXTENDED_BLOCKS: u8 = 1 << 4;
+        const IN_LAST_BYTES: u8 = 1 << 4;
+        id.lbaf[0].ms.set(format.bytes().try_into().unwrap_or_default());
+        (id.flbas, id.mc, id.dps) = (EXTENDED_BLOCKS, 1, format.kind as u8);
+        id.dpc = IN_LAST_BYTES | 1 << (id.dps - 1);
+    }
+    id
+}
+
+fn shown_format(namespace: &Namespace) -> Option<Format> {
+    namespace.protection.filter(|protection| !protection.hidden).map(|protection| protection.format)
+}
+
+fn guards(namespace: &Namespace) -> identify::NvmNamespace {
+    let mut id = identify::NvmNamespace::default();
+    if shown_format(namespace).is_some_and(|format| format.guard == Guard::Crc64) {
+        id.elbaf[0].set(2 << 7);
+    }
     id
 }
 

@@ -74,7 +74,7 @@ pub(super) fn get(
         lid::HEALTH => health(shared, controller, command.nsid.get())?,
         lid::FIRMWARE => firmware(),
         lid::CHANGED_NAMESPACES => changed_namespaces(controller, asked.retain_event),
-        lid::EFFECTS => effects(),
+        lid::EFFECTS => effects(controller),
         lid::ANA => ana(controller, command.cdw10.get() & GROUPS_ONLY != 0),
         lid::RESERVATION_NOTIFICATION => notification(controller),
         lid::DISCOVERY => discovery::page(shared, controller, queue),
@@ -159,13 +159,19 @@ fn changed_namespaces(controller: &Controller, retain: bool) -> Vec<u8> {
     page
 }
 
-fn effects() -> Vec<u8> {
+fn effects(controller: &Controller) -> Vec<u8> {
     let mut page = Effects::default();
     for opcode in COMMANDS {
         page.acs[usize::from(opcode)].set(1);
     }
     for (opcode, changes_blocks) in NVM_COMMANDS {
         page.iocs[usize::from(opcode)].set(1 | u32::from(changes_blocks) << 1);
+    }
+    let namespaces = controller.namespaces_above(0, usize::MAX);
+    let handlers = namespaces.iter().map(|it| &it.handlers).chain([&controller.subsystem.handlers]);
+    for (admin, opcode, changes_blocks) in handlers.flat_map(|it| it.opcodes()) {
+        let table = if admin { &mut page.acs } else { &mut page.iocs };
+        table[usize::from(opcode)] |= 1 | u32::from(changes_blocks) << 1;
     }
     bytes(page)
 }

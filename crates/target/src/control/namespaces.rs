@@ -29,6 +29,15 @@ impl Target {
                 "a namespace's UUID, NGUID and EUI-64 must not be zero".into(),
             ));
         }
+        if let Some(protection) = options.protection {
+            if !options.handlers.is_empty() {
+                return Err(Error::Invalid(
+                    "a namespace cannot have both handlers and protection information".into(),
+                ));
+            }
+            self.subsystem(nqn)?;
+            protection.label(&backend, &info)?;
+        }
         let record = options.reservation_record.clone().filter(|_| !options.disable_reservations);
         let (keeper, reservations) = Keeper::open(record, uuid)
             .map_err(Error::system(&format!("read the reservations of {}", info.description)))?;
@@ -48,6 +57,8 @@ impl Target {
             nguid,
             eui64,
             ana_group,
+            protection: options.protection,
+            handlers: options.handlers.clone(),
             backend,
             size_bytes: info.size_bytes.into(),
             info,

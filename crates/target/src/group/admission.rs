@@ -114,7 +114,7 @@ impl Core {
         if !cache.take(slot.len as usize, &mut slot.data) {
             return Err(Refusal::PoolEmpty);
         }
-        let compares = matches!(slot.step, Step::Compare(_) | Step::FusedSecond)
+        let compares = matches!(slot.step, Step::Compare(_) | Step::FusedSecond | Step::Staged(_))
             || slot.step == Step::FlushFirst && slot.command.opcode == nvm::COMPARE;
         if compares && !cache.take(BUFFER_BYTES, &mut slot.scratch) {
             cache.give(&mut slot.data);

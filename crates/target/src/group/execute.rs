@@ -17,15 +17,15 @@ use crate::options::BUFFER_BYTES;
 use crate::transport::{Leases, RequestId};
 
 /// An operation's kind, offset and length.
-type Work = (OpKind, u64, u64);
+pub(super) type Work = (OpKind, u64, u64);
 
-const FLUSH: Work = (OpKind::Flush, 0, 0);
+pub(super) const FLUSH: Work = (OpKind::Flush, 0, 0);
 
 impl View {
     /// Whether a change to `range` must wait: for those of a closed queue to land, or for a fused
     /// pair other than its own.
     #[inline]
-    fn is_fenced(&self, range: Range<u64>, own_lock: bool) -> bool {
+    pub(super) fn is_fenced(&self, range: Range<u64>, own_lock: bool) -> bool {
         let namespace = &*self.namespace;
         namespace.orphans.load(Ordering::Acquire) != 0 || !own_lock && namespace.locks.blocks(range)
     }
@@ -39,9 +39,13 @@ impl Core {
             Step::FusedFirst => return self.keep_expected(id),
             Step::FusedSecond => return self.lock_range(id),
             Step::Reservation => return self.reserve(id),
+            Step::Handler { changes } => return self.call_handler(id, changes),
             _ => {}
         }
         let outcome = loop {
+            if matches!(self.slots[id].step, Step::Staged(_)) && self.slots[id].has_had_its_turn() {
+                return drop(self.await_others(id));
+            }
             let work = match self.next_work(id) {
                 Ok(Some(work)) => work,
                 ended => break ended.map(drop),
@@ -150,14 +154,11 @@ impl Core {
         };
         let view = &self.views[key];
         Ok(match slot.step {
-            Step::Range(kind) => {
-                let len_bytes = u64::from(slot.command.block_count()) << view.block_shift;
-                Some((kind, slot.offset_bytes, len_bytes))
-            }
+            Step::Range(kind) => Some((kind, slot.offset_bytes, slot.disk_bytes)),
+            Step::Staged(phase) => Some(view.next_piece(slot, phase)?),
             Step::Compare(equal) => {
                 let len = ((slot.len - equal) as usize).min(BUFFER_BYTES);
-                let buffer = slot.scratch.drain().next();
-                buffer.into_iter().for_each(|(buffer, _)| slot.scratch.push(buffer, len));
+                super::staged::resize(&mut slot.scratch, len);
                 Some((OpKind::Read, slot.offset_bytes + u64::from(equal), len as u64))
             }
             // Its other attributes are hints.
@@ -244,7 +245,8 @@ impl Core {
         if slot.doom.is_none() {
             slot.barriers.clear();
         }
-        let namespace = &self.views[slot.view?].namespace;
+        let key = slot.view?;
+        let namespace = &self.views[key].namespace;
         if let Err(error) = result {
             namespace.counters[self.index].media_errors.add(1);
             let disk = namespace.info.description.clone();
@@ -253,6 +255,7 @@ impl Core {
         }
         match slot.step {
             Step::Range(_) if slot.durable => slot.step = Step::Flush,
+            Step::Staged(phase) => return self.advance_staged(id, key, phase),
             Step::FlushFirst if slot.command.opcode == nvm::COMPARE => slot.step = Step::Compare(0),
             Step::FlushFirst => slot.step = Step::Range(OpKind::Read),
             Step::Compare(_) if let Some(first) = slot.partner => return self.compared(id, first),
@@ -286,7 +289,9 @@ impl super::slots::Slot {
     #[inline]
     fn buffers_for(&mut self, kind: OpKind) -> Option<&mut Buffers> {
         match (self.step, kind) {
-            (Step::Compare(_), _) => Some(&mut self.scratch),
+            (Step::Compare(_) | Step::Staged(_), OpKind::Read | OpKind::Write) => {
+                Some(&mut self.scratch)
+            }
             (_, OpKind::Read | OpKind::Write) => Some(&mut self.data),
             _ => None,
         }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Status};
 
+use super::staged::Phase;
 use super::{Core, Message, Outcome, Stage, Step};
 use crate::model::{Barrier, Namespace};
 use crate::transport::{QueueId, RequestId};
@@ -101,7 +102,8 @@ impl Core {
         self.slots[first].started = true;
         let slot = &mut self.slots[id];
         (slot.locked, slot.started) = (true, true);
-        slot.step = Step::Compare(0);
+        slot.step =
+            if slot.protection.is_some() { Step::Staged(Phase::Read) } else { Step::Compare(0) };
         let quiet = self.await_others(id);
         self.shared.broadcast(|| Message::Quiesce(namespace.clone(), range.clone(), quiet.clone()));
     }

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use longbus_auth::dhchap::Responder;
+use longbus_memory::Buffers;
+use longbus_wire::Status;
 use uuid::Uuid;
 
 use super::{Member, Outcome, PollGroup, Statistics, small};
@@ -30,6 +32,8 @@ pub(crate) enum Message {
     Quiesce(Arc<Namespace>, Range<u64>, Barrier),
     /// What a request waited for has been done.
     Resume(RequestId, Outcome),
+    /// A handler has ended its call, and gives the buffers back.
+    Handled(RequestId, Buffers, Result<u64, Status>),
     /// Blocked requests may be able to run.
     Retry,
     /// An asynchronous event is due on this admin queue.
@@ -94,6 +98,7 @@ impl PollGroup {
                 core.quiesce(&namespace, &range, &barrier)
             }
             Message::Resume(request, outcome) => core.resume(request, outcome),
+            Message::Handled(request, data, result) => core.handled(request, data, result),
             Message::Retry => core.retry_blocked(),
             Message::Notify(queue) => core.report_events(queue),
             Message::Abort { queue, cid, group, abort } => {

@@ -59,7 +59,7 @@ impl Core {
         };
         let slot = &mut self.slots[id];
         let direction = slot.command.direction(len);
-        slot.leases = leases;
+        (slot.leases, slot.protection) = (leases, None);
         slot.len = if direction == Direction::None { 0 } else { len };
         if slot.len > self.shared.options.max_transfer_bytes {
             return Err(Status::INVALID_FIELD);
@@ -86,7 +86,7 @@ impl Core {
     /// Finds memory for a request's data, or runs it if it needs none.
     #[inline]
     pub(super) fn proceed(&mut self, id: RequestId, in_capsule: &[u8]) {
-        if self.slots[id].len == 0 {
+        if self.slots[id].len == 0 && !matches!(self.slots[id].step, Step::Staged(_)) {
             return self.execute(id);
         }
         if self.slots[id].step == Step::FusedSecond && !self.partner_is_ready(id) {
@@ -165,7 +165,7 @@ impl Core {
         if self.slots.is(id, Stage::AwaitingOthers) {
             self.slots[id].stage = Stage::Received;
             let slot = &self.slots[id];
-            if slot.locked || slot.step == Step::FlushAll {
+            if slot.started || slot.step == Step::FlushAll {
                 self.execute(id)
             } else {
                 self.complete(id, outcome)

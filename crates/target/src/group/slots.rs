@@ -9,6 +9,8 @@ use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion, Status};
 
 use super::small;
+use super::staged::{Cursor, Phase};
+use crate::Protection;
 use crate::model::{Barrier, Class, Need};
 use crate::transport::{Leases, QueueId, RequestId};
 
@@ -57,6 +59,12 @@ pub(crate) enum Step {
     /// The Write of a fused pair, before it has locked its range.
     FusedSecond,
     Reservation,
+    /// Takes its blocks through `scratch`, a piece at a time.
+    Staged(Phase),
+    /// Goes to a handler.
+    Handler {
+        changes: bool,
+    },
     /// Has deallocated this many ranges.
     Deallocate(u32),
     Flush,
@@ -84,13 +92,18 @@ pub(crate) struct Slot {
     pub len: u32,
     /// Where the command's range starts on the disk.
     pub offset_bytes: u64,
+    /// And how much of the disk it covers.
+    pub disk_bytes: u64,
+    pub cursor: Cursor,
+    /// That of its namespace, with the block size.
+    pub protection: Option<(Protection, u32)>,
     /// The namespace that it keeps open.
     pub view: Option<usize>,
     pub need: Need,
     /// Whoever waits for it to leave the backend.
     pub barriers: Vec<Barrier>,
     pub data: Buffers,
-    /// What Compare reads from the disk.
+    /// One buffer for what passes to or from the disk without being the host's data as it is.
     pub scratch: Buffers,
     pub lease: Option<Lease>,
     /// Data that came in the capsule while there were no buffers. The stream behind it has to be
@@ -128,7 +141,7 @@ impl Slot {
     /// The bytes of the disk that a Read, Write or Compare covers.
     #[inline]
     pub fn byte_range(&self) -> Range<u64> {
-        self.offset_bytes..self.offset_bytes + u64::from(self.len)
+        self.offset_bytes..self.offset_bytes + self.disk_bytes
     }
 
     #[inline]

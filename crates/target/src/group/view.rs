@@ -19,7 +19,11 @@ use crate::transport::{QueueId, RequestId};
 pub(crate) struct View {
     pub channel: Box<dyn Channel>,
     pub namespace: Arc<Namespace>,
-    pub block_shift: u32,
+    /// Where block 0 is on the disk, and the room that each block takes.
+    pub start_bytes: u64,
+    pub stride: usize,
+    /// It has protection information or handlers.
+    pub special: bool,
     pub blocks: u64,
     /// Requests that are bound to it.
     users: usize,
@@ -137,7 +141,9 @@ impl Core {
         self.views.index.insert(Arc::as_ptr(&namespace).addr(), self.views.all.vacant_key());
         Ok(self.views.all.insert(View {
             channel,
-            block_shift: namespace.info.block_bytes.trailing_zeros(),
+            start_bytes: namespace.start_bytes(),
+            stride: namespace.stride(),
+            special: namespace.protection.is_some() || !namespace.handlers.is_empty(),
             blocks: namespace.blocks(),
             namespace,
             users: 0,
@@ -194,7 +200,7 @@ impl Core {
     /// Keeps a request from starting another operation.
     fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
         let between_operations = |slot: &Slot| {
-            slot.stage == Stage::Blocked || slot.stage == Stage::AwaitingOthers && slot.locked
+            slot.stage == Stage::Blocked || slot.stage == Stage::AwaitingOthers && slot.started
         };
         if !self.cancel(id, status) && between_operations(&self.slots[id]) {
             self.complete(id, Err(status));

@@ -97,6 +97,8 @@ pub(crate) struct State {
     /// How many I/O queues Set Features granted.
     pub granted_queues: Option<u16>,
     pub keep_alive_ms: u32,
+    /// What the host said in Host Behavior Support.
+    pub extended_formats: bool,
     pub events: Events,
     /// Newest first.
     pub errors: VecDeque<ErrorEntry>,
@@ -211,7 +213,7 @@ impl Controller {
     pub(crate) fn reset(&self) {
         let mut state = self.state();
         (state.fatal, state.shutdown, state.granted_queues) = (false, Shutdown::None, None);
-        state.events = Events::default();
+        (state.events, state.extended_formats) = Default::default();
         self.write_through.store(false, Ordering::Relaxed);
     }
 }

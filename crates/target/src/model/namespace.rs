@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
+use super::protection::LABEL_BYTES;
 use super::{Counters, IoTotals, RangeLocks, Throttle, lock};
 use crate::model::reservation::{Keeper, Reservations};
+use crate::{Handlers, Protection};
 
 pub(crate) struct Namespace {
     pub nsid: u32,
@@ -16,6 +18,8 @@ pub(crate) struct Namespace {
     pub nguid: [u8; 16],
     pub eui64: Option<[u8; 8]>,
     pub ana_group: u32,
+    pub protection: Option<Protection>,
+    pub handlers: Handlers,
     pub backend: Arc<dyn Backend>,
     /// As it was when the namespace was added. The size is in `size_bytes`.
     pub info: Info,
@@ -47,7 +51,18 @@ impl Namespace {
     }
 
     pub fn blocks(&self) -> u64 {
-        self.size_bytes.load(Ordering::Relaxed) / u64::from(self.info.block_bytes)
+        self.size_bytes.load(Ordering::Relaxed).saturating_sub(self.start_bytes())
+            / self.stride() as u64
+    }
+
+    /// Where block 0 is on the disk.
+    pub fn start_bytes(&self) -> u64 {
+        self.protection.map_or(0, |_| LABEL_BYTES.into())
+    }
+
+    /// The room that a block takes on the disk.
+    pub fn stride(&self) -> usize {
+        self.info.block_bytes as usize + self.protection.map_or(0, |it| it.format.bytes())
     }
 
     pub fn totals(&self) -> IoTotals {

@@ -10,7 +10,7 @@ use longbus_wire::identify::nidt;
 use uuid::Uuid;
 
 use super::{AnaStates, Controller, Namespace, lock};
-use crate::{Error, MAX_NAMESPACES, SubsystemOptions};
+use crate::{Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
 
 /// Higher controller identifiers are reserved.
 pub(crate) const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
@@ -22,6 +22,7 @@ pub(crate) struct Subsystem {
     pub max_namespaces: u32,
     pub ana_reporting: bool,
     pub fused: bool,
+    pub handlers: Handlers,
     pub controller_ids: RangeInclusive<u16>,
     state: Mutex<State>,
 }
@@ -58,6 +59,7 @@ impl Subsystem {
             max_namespaces: options.max_namespaces.unwrap_or(MAX_NAMESPACES),
             ana_reporting: options.ana_reporting,
             fused: !options.disable_fused,
+            handlers: options.handlers.clone(),
             controller_ids: options.controller_ids.clone().unwrap_or(CONTROLLER_IDS),
             state: Mutex::new(State { allow_any_host: options.allow_any_host, ..State::default() }),
         }

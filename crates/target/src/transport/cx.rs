@@ -8,9 +8,11 @@ use std::{fmt, io};
 use longbus_auth::tls::Peer;
 use longbus_memory::{Buffers, Lease, Pool};
 use longbus_reactor::Interest;
+use longbus_wire::protection::Tags;
 use longbus_wire::{Command, Status};
 
 use super::{Keyring, Queue, QueueId, Request, RequestId};
+use crate::Protection;
 use crate::group::{Core, Message, Token};
 
 /// What the transport made of a command's SGL. The direction comes from the opcode.
@@ -174,6 +176,14 @@ impl Cx<'_> {
     #[inline]
     pub fn command(&self, request: &Request) -> &Command {
         &self.core.slots[request.id].command
+    }
+
+    /// A block command's protection information, its tags, and the size of a block's data. The
+    /// core makes and checks the information; this is for a transport that wants to as well.
+    pub fn protection(&self, request: &Request) -> Option<(Protection, Tags, u32)> {
+        let slot = &self.core.slots[request.id];
+        slot.protection
+            .map(|(protection, bytes)| (protection, protection.tags_of(&slot.command), bytes))
     }
 
     /// What to send for a response, or what was filled so far in a fetch.

@@ -87,7 +87,7 @@ fn a_controller_names_its_subsystem() {
     });
     assert_eq!([text::read(&own.sn), text::read(&own.mn)], ["S1", "M1"]);
     assert!(text::read(&plain.sn).len() == 20 && plain.sn != discovery.sn);
-    assert_eq!((plain.cntrltype, discovery.cntrltype, plain.oncs.get()), (1, 2, 0x3d));
+    assert_eq!((plain.cntrltype, discovery.cntrltype, plain.oncs.get()), (1, 2, 0x1bd));
 }
 
 #[test]

@@ -3,10 +3,13 @@
 mod connect;
 mod control;
 mod controller;
+mod copy;
 mod disks;
 mod features;
+mod handlers;
 mod identify;
 mod logs;
+mod protection;
 
 use std::sync::Arc;
 

@@ -1,0 +1,325 @@
+//! Commands whose blocks pass through one buffer of our own, a piece at a time: Verify, Copy, and
+//! every block command on a namespace with protection information.
+
+use std::ops::Range;
+
+use longbus_block::OpKind;
+use longbus_memory::Buffers;
+use longbus_wire::opcode::nvm;
+use longbus_wire::protection::{self as wire, Guard, Tags};
+use longbus_wire::{Command, Status};
+
+use super::execute::{FLUSH, Work};
+use super::slots::Slot;
+use super::view::View;
+use super::{Core, Outcome, Step};
+use crate::model::protection::invert;
+use crate::options::BUFFER_BYTES;
+use crate::transport::RequestId;
+
+/// The most source ranges of a Copy.
+pub(crate) const MAX_COPY_RANGES: u8 = 128;
+/// The most blocks of a Copy, in one range and in all.
+pub(crate) const MAX_COPY_BLOCKS: u16 = u16::MAX;
+/// After this many pieces, a command lets the thread's other work go first.
+const PIECES_PER_TURN: u32 = 32;
+
+/// What is done with the present piece.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// Nothing yet: force unit access calls for a flush before any is read.
+    Flush,
+    Read,
+    Write,
+}
+
+/// How far a command has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cursor {
+    /// Blocks that are done, and how many there are.
+    done: u32,
+    total: u32,
+    /// Of a Copy: the present source range, and the blocks of it that are done.
+    range: u32,
+    done_in_range: u32,
+    /// The blocks of the present piece.
+    piece: u32,
+    pieces: u32,
+}
+
+/// Blocks that are read.
+#[derive(Clone, Copy)]
+struct Source {
+    slba: u64,
+    blocks: u32,
+    tags: Tags,
+}
+
+impl View {
+    /// How many bytes a host moves for each block of a command.
+    pub fn host_block_bytes(&self, command: &Command) -> usize {
+        match self.namespace.protection {
+            Some(protection) if !protection.tags_of(command).has(Tags::ACTION) => self.stride,
+            _ => self.namespace.info.block_bytes as usize,
+        }
+    }
+
+    /// Refuses tags that cannot be right for a range at `slba`.
+    pub fn validate(&self, asked: Tags, slba: u64) -> Outcome {
+        self.namespace
+            .protection
+            .map_or(Ok(()), |it| it.format.validate(it.tags(asked, slba), slba))
+    }
+
+    /// The length of a Copy's descriptors, if it has the format that this namespace needs.
+    pub fn copy_descriptor_bytes(&self, command: &Command) -> Result<usize, Status> {
+        let shown = self.namespace.protection.filter(|protection| !protection.hidden);
+        let wide = shown.is_some_and(|protection| protection.format.guard == Guard::Crc64);
+        match (command.cdw12.get() >> 8 & 0xf, wide) {
+            (0, false) => Ok(32),
+            (1, true) => Ok(40),
+            _ => Err(Status::INVALID_FIELD),
+        }
+    }
+
+    /// The command's own range, or the `index`th source of a Copy.
+    fn source(&self, slot: &Slot, index: u32) -> Result<Source, Status> {
+        let command = &slot.command;
+        if command.opcode != nvm::COPY {
+            return Ok(Source {
+                slba: command.slba(),
+                blocks: command.block_count(),
+                tags: Tags::of(command),
+            });
+        }
+        let (len, mut bytes) = (self.copy_descriptor_bytes(command)?, [0; 40]);
+        slot.data.read_at(index as usize * len, &mut bytes[..len]);
+        let little = |at: Range<usize>| {
+            bytes[at].iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte))
+        };
+        let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let reference = match len {
+            32 => little(24..28),
+            _ => bytes[30..36].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)),
+        };
+        let mut tags = Tags::new(command.cdw12.to_bytes()[1] >> 4, reference);
+        (tags.application, tags.application_mask) = (half(len - 4), half(len - 2));
+        Ok(Source { slba: little(8..16), blocks: u32::from(half(16)) + 1, tags })
+    }
+
+    /// Checks all of a Copy before any of it is done. Returns its number of blocks.
+    fn check_copy(&self, slot: &Slot) -> Result<u32, Status> {
+        let (command, mut total) = (&slot.command, 0);
+        let sources = || (0..copy_range_count(command)).map(|index| self.source(slot, index));
+        for source in sources() {
+            let Source { slba, blocks, tags } = source?;
+            self.locate(slba, blocks)?;
+            self.validate(tags, slba)?;
+            let shown = self.namespace.protection.is_some_and(|protection| !protection.hidden);
+            if shown && tags.has(Tags::ACTION) != Tags::of(command).has(Tags::ACTION) {
+                return Err(Status::INVALID_FIELD);
+            }
+            total += blocks;
+        }
+        if total > MAX_COPY_BLOCKS.into() {
+            return Err(Status::COMMAND_SIZE_LIMIT_EXCEEDED);
+        }
+        self.locate(command.slba(), total)?;
+        let (start, end) = (command.slba(), command.slba() + u64::from(total));
+        match sources().flatten().any(|it| it.slba < end && start < it.slba + u64::from(it.blocks))
+        {
+            true => Err(Status::OVERLAPPING_RANGE),
+            false => Ok(total),
+        }
+    }
+
+    /// The operation on the next piece. For a write, it fills the buffer too.
+    pub(super) fn next_piece(&self, slot: &mut Slot, phase: Phase) -> Result<Work, Status> {
+        let copies = slot.command.opcode == nvm::COPY;
+        if slot.cursor.total == 0 {
+            slot.cursor.total =
+                if copies { self.check_copy(slot)? } else { slot.command.block_count() };
+        }
+        let Cursor { done, range, done_in_range, .. } = slot.cursor;
+        let source = self.source(slot, range)?;
+        let piece = (source.blocks - done_in_range).min(super::small(BUFFER_BYTES / self.stride));
+        slot.cursor.piece = piece;
+        resize(&mut slot.scratch, piece as usize * self.stride);
+        let (kind, slba) = match phase {
+            Phase::Flush => return Ok(FLUSH),
+            Phase::Read => (OpKind::Read, source.slba + u64::from(done_in_range)),
+            Phase::Write => (OpKind::Write, slot.command.slba() + u64::from(done)),
+        };
+        if phase == Phase::Write && !copies {
+            self.fill(slot)?;
+        }
+        self.locate(slba, piece).map(|(offset, len)| (kind, offset, len))
+    }
+
+    /// Makes the stored form of a piece of a Write or Write Zeroes.
+    fn fill(&self, slot: &mut Slot) -> Outcome {
+        let host_bytes = self.host_block_bytes(&slot.command);
+        for (index, block) in (slot.cursor.done..).zip(blocks(&mut slot.scratch, self.stride)) {
+            match slot.command.opcode {
+                nvm::WRITE => {
+                    slot.data.read_at(index as usize * host_bytes, &mut block[..host_bytes])
+                }
+                _ => block.fill(0),
+            }
+            self.seal(&slot.command, index, block)?;
+        }
+        Ok(())
+    }
+
+    /// Makes or checks the protection information of a block that is about to be stored.
+    #[inline]
+    fn seal(&self, command: &Command, index: u32, block: &mut [u8]) -> Outcome {
+        let Some(protection) = self.namespace.protection else { return Ok(()) };
+        let (data, information) = block.split_at_mut(self.namespace.info.block_bytes as usize);
+        let tags = protection.tags_of(command);
+        if tags.has(Tags::ACTION) {
+            protection.format.generate(tags, index, data, information);
+        } else if command.opcode != nvm::WRITE_ZEROES {
+            protection.format.check(tags, index, data, information)?;
+        }
+        invert(information);
+        Ok(())
+    }
+
+    /// Checks a piece that was read, and does with it what the command wants. A fused pair's
+    /// Write is given the `expected` command and data.
+    fn digest(&self, slot: &mut Slot, expected: Option<(&Command, &[u8])>) -> Outcome {
+        let (Cursor { done, range, done_in_range, .. }, protection) =
+            (slot.cursor, self.namespace.protection);
+        let (source, command) =
+            (self.source(slot, range)?, expected.map_or(slot.command, |(first, _)| *first));
+        let asked = expected.map_or(source.tags, |(first, _)| Tags::of(first));
+        let (data_bytes, host_bytes) =
+            (self.namespace.info.block_bytes as usize, self.host_block_bytes(&command));
+        for (index, block) in (0..).zip(blocks(&mut slot.scratch, self.stride)) {
+            let (data, information) = block.split_at_mut(data_bytes);
+            if let Some(protection) = protection {
+                protection.load(
+                    protection.tags(asked, source.slba),
+                    done_in_range + index,
+                    data,
+                    information,
+                )?;
+            }
+            let at = (done + index) as usize * host_bytes;
+            match command.opcode {
+                nvm::READ => slot.data.write_at(at, &block[..host_bytes]),
+                nvm::COPY => self.seal(&command, done + index, block)?,
+                nvm::COMPARE => {
+                    let mut given = [0; 4096 + wire::MAX_BYTES];
+                    let given = &mut given[..host_bytes];
+                    match expected {
+                        Some((_, bytes)) => given.copy_from_slice(&bytes[at..][..host_bytes]),
+                        None => slot.data.read_at(at, given),
+                    }
+                    let (theirs, information) = given.split_at(data_bytes);
+                    if let Some(protection) = protection.filter(|_| !information.is_empty()) {
+                        protection.format.check(asked, done + index, theirs, information)?;
+                    }
+                    (theirs == data).then_some(()).ok_or(Status::COMPARE_FAILURE)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Core {
+    /// Goes on after the operation on a piece. Returns the outcome if the command is over.
+    pub(super) fn advance_staged(
+        &mut self,
+        id: RequestId,
+        key: usize,
+        phase: Phase,
+    ) -> Option<Outcome> {
+        if phase == Phase::Read
+            && let Err(status) = self.digest_piece(id, key)
+        {
+            return Some(Err(status));
+        }
+        let slot = &mut self.slots[id];
+        let copies = slot.command.opcode == nvm::COPY;
+        match phase {
+            Phase::Flush => slot.step = Step::Staged(Phase::Read),
+            Phase::Read if copies => slot.step = Step::Staged(Phase::Write),
+            // A pair is never longer than a piece.
+            Phase::Read if slot.locked => {
+                slot.step = Step::Staged(Phase::Write);
+                self.unpair(id).into_iter().for_each(|first| self.complete(first, Ok(())));
+            }
+            Phase::Read | Phase::Write => {
+                let blocks =
+                    self.views[key].source(slot, slot.cursor.range).map_or(0, |it| it.blocks);
+                let cursor = &mut slot.cursor;
+                cursor.done += cursor.piece;
+                cursor.done_in_range += cursor.piece;
+                cursor.pieces += 1;
+                if cursor.done_in_range == blocks {
+                    (cursor.range, cursor.done_in_range) = (cursor.range + 1, 0);
+                }
+                // A Copy that fails says which range was the first that it did not finish.
+                let finished = cursor.done == cursor.total;
+                slot.completion.result.set(if copies && !finished {
+                    cursor.range.into()
+                } else {
+                    0
+                });
+                match (finished, slot.durable) {
+                    (true, false) => return Some(Ok(())),
+                    (true, true) => slot.step = Step::Flush,
+                    (false, _) if copies => slot.step = Step::Staged(Phase::Read),
+                    (false, _) => {}
+                }
+            }
+        }
+        None
+    }
+
+    fn digest_piece(&mut self, id: RequestId, key: usize) -> Outcome {
+        let first = self.slots[id].partner.map(|first| &self.slots[first]);
+        let expected = first.map(|first| (first.command, first.stash.clone()));
+        let view = &self.views[key];
+        let outcome =
+            view.digest(&mut self.slots[id], expected.as_ref().map(|(of, data)| (of, &data[..])));
+        if outcome == Err(Status::GUARD_CHECK_ERROR) {
+            view.namespace.counters[self.index].media_errors.add(1);
+            let (disk, slba) =
+                (view.namespace.info.description.clone(), self.slots[id].command.slba());
+            self.warn(format_args!(
+                "a block of {disk} does not match its guard, in a command at {slba}"
+            ));
+        }
+        outcome
+    }
+}
+
+impl Slot {
+    /// Whether a long command that never has to wait should now let others run.
+    #[inline]
+    pub(super) fn has_had_its_turn(&mut self) -> bool {
+        let over = self.cursor.pieces >= PIECES_PER_TURN;
+        self.cursor.pieces %= PIECES_PER_TURN;
+        over
+    }
+}
+
+/// How many source ranges a Copy has.
+pub(super) fn copy_range_count(command: &Command) -> u32 {
+    (command.cdw12.get() & 0xff) + 1
+}
+
+/// Changes how much of its one buffer `scratch` uses.
+pub(super) fn resize(scratch: &mut Buffers, len: usize) {
+    let buffer = scratch.drain().next();
+    buffer.into_iter().for_each(|(buffer, _)| scratch.push(buffer, len));
+}
+
+fn blocks(scratch: &mut Buffers, stride: usize) -> impl Iterator<Item = &mut [u8]> {
+    scratch.slices_mut(0..scratch.len()).flat_map(move |piece| piece.chunks_exact_mut(stride))
+}
