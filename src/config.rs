@@ -13,6 +13,7 @@
 mod error;
 pub mod file;
 mod import;
+pub mod keys;
 mod model;
 mod object;
 mod plan;

@@ -6,6 +6,7 @@
 mod bdev;
 mod bdev_views;
 mod framework;
+mod keyring;
 mod longbus;
 mod nvmf;
 mod nvmf_views;
@@ -45,6 +46,7 @@ fn methods() -> impl Iterator<Item = &'static (&'static str, Method)> {
         bdev::METHODS,
         bdev_views::METHODS,
         framework::METHODS,
+        keyring::METHODS,
         longbus::METHODS,
         nvmf::METHODS,
         nvmf_views::METHODS,

@@ -150,6 +150,7 @@ fn reload(server: &Server, source: &Source) -> Result<usize> {
         declared = Some(source.flags.add_to(model)?);
     }
     let changed = server.reload(declared)?;
+    server.reread_keys();
     server.rescan_all();
     Ok(changed)
 }

@@ -13,8 +13,9 @@ use serde_json::Value;
 use toml::Spanned;
 
 pub use self::tables::TargetTable;
-use self::tables::{File, Listen, NamespaceTable, SubsystemTable};
+use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
 pub use self::write::to_toml;
+use super::keys::{KeyFile, KeyFiles};
 use super::value::{Short, Size, read_text};
 use super::{Disk, Error, Host, Limits, Listener, Model, Namespace, Object};
 use super::{Settings, Storage, Subsystem, Transport};
@@ -29,11 +30,17 @@ pub struct Loaded {
     pub warnings: Vec<String>,
     /// Each file or device, with the place that names it.
     pub files: BTreeMap<PathBuf, String>,
+    /// The keys of each host, with its place.
+    keys: Vec<(KeyFiles, String)>,
 }
 
-/// Reads and checks a file. An error starts with the file's name and the line.
+/// Reads and checks a file, and its keys. An error starts with the file's name and the line.
 pub fn load(path: &Path) -> Result<Loaded, Error> {
-    parse(&read_text(path)?, path)
+    let loaded = parse(&read_text(path)?, path)?;
+    for (keys, place) in &loaded.keys {
+        keys.read().map_err(|error| error.at(place))?;
+    }
+    Ok(loaded)
 }
 
 pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
@@ -88,6 +95,9 @@ impl Reader<'_> {
                 this.loaded.target = target;
                 Ok(())
             })?;
+        }
+        if let Some(dhchap) = file.dhchap {
+            self.within(dhchap, |this, dhchap| this.add(Object::Dhchap(dhchap)))?;
         }
         for (name, settings) in file.transport {
             self.within(settings, |this, settings| {
@@ -148,9 +158,8 @@ impl Reader<'_> {
             ));
         }
         for host in table.hosts {
-            self.within(host, |this, Short(host)| {
-                this.add(Object::Host(Host { subsystem: nqn.clone(), nqn: host.nqn }))
-            })?;
+            let place = self.place(&host.span());
+            self.within(host, |this, Short(host)| this.host(&nqn, host, place))?;
         }
         let given: BTreeSet<_> = table.namespace.iter().filter_map(|n| n.get_ref().nsid).collect();
         let mut free = (1..).filter(|nsid| !given.contains(nsid));
@@ -159,6 +168,25 @@ impl Reader<'_> {
             self.within(namespace, |this, table| this.namespace(&nqn, nsid, table))?;
         }
         self.listeners(&nqn, table.listen.unwrap_or_else(|| default_listen.to_vec()))
+    }
+
+    fn host(&mut self, subsystem: &str, table: HostTable, place: String) -> Result<(), Error> {
+        let folder = self.path.parent().unwrap_or(self.path);
+        let file = |path: Option<PathBuf>| {
+            let absolute = path.map(|path| path::absolute(folder.join(path))).transpose();
+            absolute.map(|path| path.map(KeyFile::unnamed)).map_err(Error::invalid)
+        };
+        let keys = KeyFiles {
+            dhchap: file(table.dhchap_key)?,
+            dhchap_controller: file(table.dhchap_controller_key)?,
+            tls: file(table.tls_key)?,
+        };
+        if keys.dhchap.is_some() && self.loaded.model.subsystem(subsystem)?.allow_any_host {
+            let warning = "hosts that are not listed need no key, since allow_any_host is true";
+            self.loaded.warnings.push(format!("{place}: {warning}"));
+        }
+        self.loaded.keys.push((keys.clone(), place));
+        self.add(Object::Host(Host { subsystem: subsystem.to_owned(), nqn: table.nqn, keys }))
     }
 
     fn namespace(&mut self, nqn: &str, nsid: u32, table: NamespaceTable) -> Result<(), Error> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use longbus_target::MAX_NAMESPACES;
+use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -103,6 +104,11 @@ impl Model {
         }
     }
 
+    pub fn listeners_on<'a>(&'a self, at: &'a Address) -> impl Iterator<Item = &'a Listener> {
+        let onward = self.objects.range(Key::Listener(at.clone(), String::new())..);
+        only!(Listener, onward.map(|(_, object)| object)).take_while(move |one| one.address == *at)
+    }
+
     /// The namespace that serves a disk.
     pub fn namespace_of(&self, disk: &str) -> Option<&Namespace> {
         only!(Namespace, self.users(&Key::Disk(disk.to_owned()))).next()
@@ -174,6 +180,9 @@ impl Model {
         object.check()?;
         if let Some(need) = object.needs().iter().find(|need| self.get(need).is_none()) {
             return Err(missing(need));
+        }
+        if let Object::Listener(listener) = object {
+            self.check_tls(listener)?;
         }
         if let Object::Namespace(Namespace { subsystem, nsid, .. }) = object {
             let most = self.subsystem(subsystem)?.max_namespaces.unwrap_or(MAX_NAMESPACES);

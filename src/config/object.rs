@@ -12,6 +12,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::keys::{Dhchap, KeyFile, KeyFiles};
 use super::value::{Hex, is_default, text};
 use super::{Error, transports};
 use crate::size;
@@ -25,6 +26,8 @@ pub type Settings = serde_json::Map<String, serde_json::Value>;
 #[serde(rename_all = "snake_case")]
 pub enum Key {
     Transport(String),
+    Dhchap,
+    Keyring(String),
     Disk(String),
     Subsystem(String),
     /// The subsystem, then the host.
@@ -39,6 +42,8 @@ impl Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Transport(name) => write!(f, "transport {name:?}"),
+            Self::Dhchap => f.write_str("DH-HMAC-CHAP policy"),
+            Self::Keyring(name) => write!(f, "key {name:?}"),
             Self::Disk(name) => write!(f, "disk {name:?}"),
             Self::Subsystem(nqn) => write!(f, "subsystem {nqn:?}"),
             Self::Host(nqn, host) => write!(f, "host {host:?} in {nqn:?}"),
@@ -54,6 +59,8 @@ impl Display for Key {
 #[serde(rename_all = "snake_case")]
 pub enum Object {
     Transport(Transport),
+    Dhchap(Dhchap),
+    KeyFile(KeyFile),
     Disk(Disk),
     Subsystem(Subsystem),
     Host(Host),
@@ -67,6 +74,8 @@ impl Object {
     pub fn key(&self) -> Key {
         match self {
             Self::Transport(one) => Key::Transport(one.name.clone()),
+            Self::Dhchap(_) => Key::Dhchap,
+            Self::KeyFile(one) => Key::Keyring(one.name.clone()),
             Self::Disk(one) => Key::Disk(one.name.clone()),
             Self::Subsystem(one) => Key::Subsystem(one.nqn.clone()),
             Self::Host(one) => Key::Host(one.subsystem.clone(), one.nqn.clone()),
@@ -110,6 +119,7 @@ impl Object {
     pub(super) fn can_become(&self, new: &Self) -> bool {
         match (self, new) {
             (Self::Disk(old), Self::Disk(new)) => old.is_same_disk(new) && old.uuid == new.uuid,
+            (Self::Dhchap(_), Self::Dhchap(_)) | (Self::Host(_), Self::Host(_)) => true,
             (Self::Subsystem(old), Self::Subsystem(new)) => {
                 *new == Subsystem { allow_any_host: new.allow_any_host, ..old.clone() }
             }
@@ -121,6 +131,8 @@ impl Object {
     pub(super) fn check(&self) -> Result<(), Error> {
         match self {
             Self::Transport(one) => transports::check(one),
+            Self::Dhchap(one) => one.policy().map(drop),
+            Self::KeyFile(one) => one.check(),
             Self::Disk(one) => one.check(),
             Self::Subsystem(one) if one.nqn == DISCOVERY_NQN => {
                 Err(Error::invalid("the discovery subsystem is built in; choose another name"))
@@ -128,7 +140,9 @@ impl Object {
             Self::Subsystem(one) => {
                 Ok(Target::check_name("subsystem", &one.nqn).and(one.options().check())?)
             }
-            Self::Host(one) => Ok(Target::check_name("host", &one.nqn)?),
+            Self::Host(one) => {
+                one.keys.check().and_then(|()| Ok(Target::check_name("host", &one.nqn)?))
+            }
             Self::Namespace(one) => one.check(),
             Self::Referral(one) => one.check(),
             Self::Listener(_) | Self::Mdns => Ok(()),
@@ -305,6 +319,8 @@ impl Subsystem {
 pub struct Host {
     pub subsystem: String,
     pub nqn: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub keys: KeyFiles,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]

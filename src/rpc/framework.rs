@@ -7,7 +7,7 @@ use super::bdev::module;
 use super::bdev_views::limits_json;
 use super::nvmf_views::{referral_json, transport_json};
 use super::params::{address_json, compact};
-use super::{Method, Params, methods};
+use super::{Method, Params, keyring, methods};
 use crate::config::value::is_default;
 use crate::config::{Disk, Error, Object, Storage};
 use crate::serve::Server;
@@ -38,16 +38,22 @@ fn version() -> Value {
 
 fn subsystems() -> Value {
     json!([
+        { "subsystem": "keyring", "depends_on": [] },
         { "subsystem": "bdev", "depends_on": [] },
-        { "subsystem": "nvmf", "depends_on": ["bdev"] },
+        { "subsystem": "nvmf", "depends_on": ["bdev", "keyring"] },
     ])
 }
 
 fn get_config(server: &Server, params: &mut Params) -> Result<Value, Error> {
     let name: String = params.required("name")?;
     params.flag("with_batches")?;
+    if name == "keyring" {
+        return Ok(keyring::calls(&server.current().model));
+    }
     if !matches!(name.as_str(), "bdev" | "nvmf") {
-        return Err(Error::not_found(format!("framework subsystem {name:?}; use bdev or nvmf")));
+        return Err(Error::not_found(format!(
+            "framework subsystem {name:?}; use keyring, bdev or nvmf"
+        )));
     }
     let model = server.current().model.clone();
     let calls = model.objects().flat_map(calls).filter(|(method, _)| method.starts_with(&name));
@@ -60,6 +66,11 @@ fn get_config(server: &Server, params: &mut Params) -> Result<Value, Error> {
 fn calls(object: &Object) -> Vec<(String, Value)> {
     let (method, params) = match object {
         Object::Disk(disk) => return disk_calls(disk),
+        Object::KeyFile(_) => return Vec::new(),
+        Object::Dhchap(one) => (
+            "nvmf_set_config",
+            json!({ "dhchap_digests": one.hashes, "dhchap_dhgroups": one.groups }),
+        ),
         Object::Transport(one) => {
             ("nvmf_create_transport", transport_json(&one.name, &json!(one.settings)))
         }
@@ -73,9 +84,10 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
                 "max_namespaces": one.max_namespaces,
             }),
         ),
-        Object::Host(one) => {
-            ("nvmf_subsystem_add_host", json!({ "nqn": one.subsystem, "host": one.nqn }))
-        }
+        Object::Host(one) => (
+            "nvmf_subsystem_add_host",
+            keyring::with_key_names(json!({ "nqn": one.subsystem, "host": one.nqn }), &one.keys),
+        ),
         Object::Namespace(one) => {
             let namespace = compact(json!({
                 "nsid": one.nsid,
@@ -89,7 +101,11 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
         Object::Referral(one) => ("nvmf_discovery_add_referral", referral_json(one)),
         Object::Listener(one) => (
             "nvmf_subsystem_add_listener",
-            json!({ "nqn": one.subsystem, "listen_address": address_json(&one.address) }),
+            json!({
+                "nqn": one.subsystem,
+                "listen_address": address_json(&one.address),
+                "secure_channel": one.uses_tls().then_some(true),
+            }),
         ),
         Object::Mdns => ("nvmf_publish_mdns_prr", json!({})),
     };

@@ -5,7 +5,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::Method::{Call, Change};
-use super::{Method, Params};
+use super::{Method, Params, keyring};
 use crate::config::value::Hex;
 use crate::config::{Command, Error, Host, Key, Listener, Namespace, Object, Referral};
 use crate::config::{Settings, Subsystem, Transport};
@@ -130,11 +130,14 @@ fn remove_namespace(_: &Current, params: &mut Params) -> Result<Command, Error> 
 
 fn add_listener(_: &Current, params: &mut Params) -> Result<Command, Error> {
     let nqn: String = params.required("nqn")?;
-    params.unsupported(&["secure_channel"])?;
+    let tls = params.flag("secure_channel")?;
     params.only("ana_state", |state| state == "optimized")?;
-    params.only("sock_impl", |name| name == "posix" || name == "uring")?;
+    params
+        .only("sock_impl", |name| name == "posix" || name == "uring" || (tls && name == "ssl"))?;
     params.tuning(&["numa_id"]);
-    Ok(Command::Add(Object::Listener(Listener::new(&nqn, params.address("listen_address")?))))
+    let mut listener = Listener::new(&nqn, params.address("listen_address")?);
+    listener.settings.extend(tls.then(|| ("tls".to_owned(), true.into())));
+    Ok(Command::Add(Object::Listener(listener)))
 }
 
 /// A listener that asked for port 0 is named by the port that it got.
@@ -146,14 +149,9 @@ fn remove_listener(server: &Server, params: &mut Params) -> Result<Value, Error>
     Ok(true.into())
 }
 
-fn add_host(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    // The value may be a key itself, which no reply may hold.
-    for name in ["psk", "dhchap_key", "dhchap_ctrlr_key"] {
-        if params.optional::<Value>(name)?.is_some() {
-            return Err(Error::invalid(format!("{name} is not supported")));
-        }
-    }
-    let host = Host { subsystem: params.required("nqn")?, nqn: params.required("host")? };
+fn add_host(current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let keys = keyring::key_files(&current.model, params)?;
+    let host = Host { subsystem: params.required("nqn")?, nqn: params.required("host")?, keys };
     Ok(Command::Add(Object::Host(host)))
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::Method::Call;
 use super::bdev_views::TICK_RATE;
+use super::keyring::with_key_names;
 use super::nvmf::TRANSPORT_SETTINGS;
 use super::params::{address_json, compact};
 use super::{Method, Params};
@@ -81,6 +82,7 @@ fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
     let current = server.current();
     let model = &current.model;
     let subsystem = model.subsystem(nqn).ok()?;
+    let hosts = model.hosts(nqn).map(|host| with_key_names(json!({ "nqn": host.nqn }), &host.keys));
     let namespaces = model.namespaces(nqn).map(|namespace| {
         let offline = current.offline.get(&Key::Namespace(nqn.clone(), namespace.nsid));
         namespace_json(model, namespace, offline)
@@ -90,7 +92,7 @@ fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
         "subtype": "NVMe",
         "listen_addresses": addresses,
         "allow_any_host": subsystem.allow_any_host,
-        "hosts": model.hosts(nqn).map(|host| json!({ "nqn": host.nqn })).collect::<Vec<_>>(),
+        "hosts": hosts.collect::<Vec<_>>(),
         "serial_number": status.serial,
         "model_number": status.model,
         "max_namespaces": subsystem.max_namespaces.unwrap_or(MAX_NAMESPACES),

@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::lock;
 use super::mdns::Announcer;
-use crate::config::{Disk, Error, Key, Limits, Listener, Namespace, Object, Settings, Step};
+use crate::config::{Disk, Error, Host, Key, Limits, Listener, Namespace, Object, Settings, Step};
 use crate::config::{Storage, transports};
 
 pub struct Effects {
@@ -88,7 +88,12 @@ impl Effects {
                 lock(&self.disks).insert(disk.name.clone(), open);
             }
             Object::Subsystem(one) => target.add_subsystem(&one.nqn, &one.options())?,
-            Object::Host(one) => target.add_host(&one.subsystem, &one.nqn)?,
+            Object::Dhchap(one) => target.set_dhchap_policy(one.policy()?)?,
+            Object::KeyFile(one) => drop(one.read(Ok)?),
+            Object::Host(one) => {
+                self.set_keys(one)?;
+                target.add_host(&one.subsystem, &one.nqn)?;
+            }
             Object::Namespace(one) => self.add_namespace(one)?,
             Object::Referral(one) => target.add_referral(&one.address, &one.nqn)?,
             Object::Listener(one) => self.add_listener(one)?,
@@ -104,6 +109,8 @@ impl Effects {
     /// Makes a change that `Object::can_become` allows. For a disk, `namespace` serves it.
     pub fn update(&self, object: &Object, namespace: Option<&Namespace>) -> Result<(), Error> {
         match object {
+            Object::Dhchap(one) => self.target.set_dhchap_policy(one.policy()?)?,
+            Object::Host(one) => self.set_keys(one)?,
             Object::Subsystem(one) => self.target.allow_any_host(&one.nqn, one.allow_any_host)?,
             Object::Disk(disk) => {
                 let backend = self.disk(&disk.name)?.backend;
@@ -132,6 +139,8 @@ impl Effects {
                 let open = lock(&self.disks).remove(&disk.name);
                 drop(open);
             }
+            Object::Dhchap(_) => target.set_dhchap_policy(Default::default())?,
+            Object::KeyFile(_) => {}
             Object::Subsystem(one) => target.remove_subsystem(&one.nqn)?,
             Object::Host(one) => target.remove_host(&one.subsystem, &one.nqn)?,
             Object::Namespace(one) => target.remove_namespace(&one.subsystem, one.nsid)?,
@@ -200,6 +209,10 @@ impl Effects {
     fn disk(&self, name: &str) -> Result<OpenDisk, Error> {
         let open = lock(&self.disks).get(name).cloned();
         open.ok_or_else(|| Error::not_found(format!("open disk {name:?}")))
+    }
+
+    fn set_keys(&self, host: &Host) -> Result<(), Error> {
+        Ok(self.target.set_host_keys(&host.subsystem, &host.nqn, host.keys.read()?)?)
     }
 
     fn add_namespace(&self, namespace: &Namespace) -> Result<(), Error> {

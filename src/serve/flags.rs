@@ -70,7 +70,9 @@ fn subsystem(nqn: &str, hosts: &[String], disks: Vec<Disk>) -> Vec<Object> {
     let subsystem = Subsystem { nqn: nqn(), allow_any_host, ..Subsystem::default() };
     let mut objects = vec![Object::Subsystem(subsystem)];
     objects.extend(
-        hosts.iter().map(|host| Object::Host(Host { subsystem: nqn(), nqn: host.clone() })),
+        hosts.iter().map(|host| {
+            Object::Host(Host { subsystem: nqn(), nqn: host.clone(), ..Host::default() })
+        }),
     );
     for (nsid, disk) in (1..).zip(disks) {
         let (name, uuid) = (disk.name.clone(), disk.uuid);

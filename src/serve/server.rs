@@ -274,6 +274,29 @@ impl Server {
         }
     }
 
+    /// Reads every host's key files again. A host whose files are unusable keeps its keys.
+    pub fn reread_keys(&self) {
+        let hosts: Vec<_> =
+            self.current().model.hosts_with_keys().cloned().map(Object::Host).collect();
+        for key in hosts.iter().map(Object::key) {
+            let unchanged = |Current { model, .. }: &Current| {
+                model
+                    .get(&key)
+                    .map_or(Ok(Vec::new()), |host| model.steps(Command::Change(host.clone())))
+            };
+            let reread = self.reserve(unchanged).and_then(|change| {
+                change
+                    .steps
+                    .iter()
+                    .flat_map(|step| &step.new)
+                    .try_for_each(|host| self.update_object(host))
+            });
+            if let Err(error) = reread {
+                tracing::error!("{key} keeps its keys: {error}");
+            }
+        }
+    }
+
     /// Takes no more changes, closes every connection and flushes every disk.
     pub fn shutdown(&self) -> Result<(), Error> {
         self.current().stopping = true;

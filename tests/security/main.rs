@@ -1,6 +1,7 @@
-//! Authentication and TLS between the host library and a target in this process.
+//! Authentication and TLS between the host library and the target.
 
 mod dhchap;
 mod rig;
+mod server;
 mod tls;
 mod unproven;

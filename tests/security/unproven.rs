@@ -23,6 +23,7 @@ struct Raw {
     socket: TcpStream,
     tls: Option<Session>,
     received: VecDeque<u8>,
+    keep_alive_ms: u32,
 }
 
 impl Raw {
@@ -35,7 +36,8 @@ impl Raw {
                 Progress::Waiting(_) => panic!("the handshake timed out"),
             }
         });
-        let (mut raw, mut pdu) = (Self { socket, tls, received: VecDeque::new() }, Vec::new());
+        let (mut raw, mut pdu) =
+            (Self { socket, tls, received: VecDeque::new(), keep_alive_ms: 0 }, Vec::new());
         Framing::default().put(&mut pdu, kind::IC_REQ, 0, &Initialize::default(), 0);
         raw.send(&pdu);
         raw.take(128);
@@ -45,7 +47,7 @@ impl Raw {
     fn send(&mut self, mut bytes: &[u8]) {
         match &mut self.tls {
             Some(tls) => {
-                drop(tls.send(&self.socket, |record| bytes.read(record).unwrap()).unwrap())
+                tls.send(&self.socket, |record| bytes.read(record).unwrap()).unwrap();
             }
             None => self.socket.write_all(bytes).unwrap(),
         }
@@ -93,7 +95,7 @@ impl Raw {
         let mut data = ConnectData::default();
         (data.hostnqn, data.subnqn) = (text::zeroed(host), text::zeroed(nqn));
         (data.hostid, data.cntlid) = (HOST_ID, cntlid.into());
-        self.run(Connect::new(qid, 31, 0).into(), data.as_bytes(), 0).0.status()
+        self.run(Connect::new(qid, 31, self.keep_alive_ms).into(), data.as_bytes(), 0).0.status()
     }
 
     fn authenticate(&mut self, credentials: Credentials) -> bool {
@@ -166,6 +168,8 @@ fn handshakes_time_out() {
     half.write_all(&[22, 3, 1, 2, 0, 1]).unwrap();
     half.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
     let mut raw = Raw::open(&rig.plain, None);
+    // This timer would end it sooner and for another reason, if it ran.
+    raw.keep_alive_ms = 1;
     raw.connect(&rig.host, NQN, 0, ANY_CONTROLLER);
     raw.expect_end();
     rig.expect_log("did not authenticate in time");

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt::{self, Display};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use uuid::Uuid;
 
+use crate::config::keys::Dhchap;
 use crate::config::value::{Hex, Short, Size, is_default, text};
 use crate::config::{Error, Referral, Settings, Storage};
 use crate::serve::cpus;
@@ -22,6 +24,7 @@ pub struct File {
     /// For subsystems that have no list of their own.
     pub listen: Option<Vec<Spanned<Short<Listen>>>>,
     pub target: Option<Spanned<TargetTable>>,
+    pub dhchap: Option<Spanned<Dhchap>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub transport: BTreeMap<String, Spanned<Settings>>,
     #[serde(skip_serializing_if = "Discovery::is_empty")]
@@ -162,17 +165,20 @@ impl Display for Listen {
     }
 }
 
-#[derive(PartialEq, Deserialize, Serialize)]
+#[derive(Default, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct HostTable {
     pub nqn: String,
+    pub dhchap_key: Option<PathBuf>,
+    pub dhchap_controller_key: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
 }
 
 impl FromStr for HostTable {
     type Err = Infallible;
 
     fn from_str(nqn: &str) -> Result<Self, Infallible> {
-        Ok(Self { nqn: nqn.to_owned() })
+        Ok(Self { nqn: nqn.to_owned(), ..Self::default() })
     }
 }
 

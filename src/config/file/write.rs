@@ -7,13 +7,18 @@ use super::default_disk_name;
 use super::tables::{
     BlockSize, Discovery, DiskText, File, HostTable, Listen, NamespaceTable, SubsystemTable,
 };
+use crate::config::keys::{Dhchap, KeyFile};
 use crate::config::value::{Short, Size};
-use crate::config::{Error, Host, Key, Listener, Model, Namespace, Storage, Subsystem};
+use crate::config::{Error, Host, Key, Listener, Model, Namespace, Object, Storage, Subsystem};
 
 /// Disks that no namespace serves are left out.
 pub fn to_toml(model: &Model) -> Result<String, Error> {
     let transports = model.transports().filter(|transport| !transport.settings.is_empty());
     let file = File {
+        dhchap: match model.get(&Key::Dhchap) {
+            Some(Object::Dhchap(one)) if *one != Dhchap::default() => Some(bare(one.clone())),
+            _ => None,
+        },
         transport: transports.map(|one| (one.name.clone(), bare(one.settings.clone()))).collect(),
         discovery: Discovery {
             listen: listen(model, DISCOVERY_NQN),
@@ -37,7 +42,6 @@ fn listen(model: &Model, nqn: &str) -> Vec<Spanned<Short<Listen>>> {
 
 fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Error> {
     let Subsystem { nqn, serial, model: name, allow_any_host, max_namespaces } = subsystem.clone();
-    let host = |Host { nqn, subsystem: _ }| bare(Short(HostTable { nqn }));
     let namespaces = model.namespaces(&nqn).map(|one| namespace(model, one).map(bare));
     Ok(SubsystemTable {
         serial: serial.map(bare),
@@ -49,6 +53,16 @@ fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Err
         namespace: namespaces.collect::<Result<_, _>>()?,
         nqn: bare(nqn),
     })
+}
+
+fn host(Host { nqn, keys, subsystem: _ }: Host) -> Spanned<Short<HostTable>> {
+    let path = |file: Option<KeyFile>| file.map(|file| file.path);
+    bare(Short(HostTable {
+        nqn,
+        dhchap_key: path(keys.dhchap),
+        dhchap_controller_key: path(keys.dhchap_controller),
+        tls_key: path(keys.tls),
+    }))
 }
 
 fn namespace(model: &Model, namespace: &Namespace) -> Result<NamespaceTable, Error> {

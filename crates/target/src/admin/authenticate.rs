@@ -160,6 +160,8 @@ impl Core {
     /// Gives a queue its exchange back, and acts on how that has ended.
     fn settle(&mut self, id: QueueId, mut responder: Box<Responder>) {
         let now = self.clock.now();
+        // The keep-alive timer must not count the wait for the handshake thread.
+        self.queue_mut(id).heard = true;
         let proof = &mut self.queue_mut(id).proof;
         match responder.outcome() {
             None => proof.exchange = Exchange::Open(responder),

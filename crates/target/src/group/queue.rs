@@ -270,7 +270,8 @@ impl Core {
         if let Some(reason) = self.proof_overdue(queue) {
             return Some(reason);
         }
-        if queue.qid == 0 {
+        // A host cannot send Keep Alive until it has authenticated, which may take it seconds.
+        if queue.qid == 0 && queue.proof.trusted {
             let timeout = match controller.state().keep_alive_ms {
                 0 if controller.subsystem.is_discovery() => DISCOVERY_IDLE_TIMEOUT,
                 0 => Duration::MAX,

@@ -1,0 +1,234 @@
+//! Keys through the command line, the TOML file, JSON-RPC and saved state.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::rig::NQN;
+
+const HOST: &str = "nqn.2026-12.org.example:alice";
+
+/// A folder of keys, with at most one server running in it.
+struct Site {
+    folder: TempDir,
+    server: Option<Child>,
+}
+
+impl Site {
+    fn new() -> Self {
+        let site = Self { folder: TempDir::new().unwrap(), server: None };
+        for key in ["-o a", "-o b", "-o c --hash sha512", "tls -o psk", "tls -o psk2 --hash sha384"]
+        {
+            site.run(&format!("key generate {key}")).unwrap();
+        }
+        site
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_longbus"));
+        command.args(words.split_whitespace()).current_dir(&self.folder);
+        command
+    }
+
+    fn run(&self, words: &str) -> Result<String, String> {
+        let output = self.command(words).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    fn path(&self, name: &str) -> std::path::PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn serve(&mut self, words: &str) {
+        self.stop();
+        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let mut command = self.command(&format!("serve --control sock {words}"));
+        self.server = Some(command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap());
+        eventually(|| UnixStream::connect(self.path("sock")).is_ok());
+    }
+
+    fn stop(&mut self) {
+        if let Some(mut server) = self.server.take() {
+            server.kill().and_then(|()| server.wait()).unwrap();
+        }
+    }
+
+    fn call(&self, method: &str, params: Value) -> Result<Value, String> {
+        let mut socket = UnixStream::connect(self.path("sock")).unwrap();
+        let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
+        socket.write_all(request.to_string().as_bytes()).unwrap();
+        let mut replies = serde_json::Deserializer::from_reader(socket).into_iter::<Value>();
+        let reply = replies.next().unwrap().unwrap();
+        reply.get("result").cloned().ok_or_else(|| reply["error"].to_string())
+    }
+
+    fn identify(&self, flags: &str) -> Result<String, String> {
+        let listeners = self.call("nvmf_subsystem_get_listeners", json!({ "nqn": NQN })).unwrap();
+        let port = listeners[0]["address"]["trsvcid"].as_str().unwrap();
+        self.run(&format!("identify tcp://127.0.0.1:{port}/{NQN} --host-nqn {HOST} {flags}"))
+    }
+
+    fn write_config(&self, keys: &str) {
+        let text = format!(
+            "dhchap = {{ hashes = ['sha512'], groups = ['ffdhe2048'] }}\n[[subsystem]]\nnqn = '{NQN}'\n\
+             listen = [{{ address = 'tcp://127.0.0.1:0', tls = true }}]\n\
+             hosts = [{{ nqn = '{HOST}', {keys} }}]"
+        );
+        fs::write(self.path("toml"), text).unwrap();
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn eventually(done: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !done() {
+        assert!(Instant::now() < deadline, "it did not happen");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn generate_prints_a_key_or_makes_a_new_private_file() {
+    let site = Site::new();
+    assert!(site.run("key generate --hash sha384").unwrap().starts_with("DHHC-1:02:"));
+    assert!(
+        site.run("key generate tls --json").unwrap().starts_with(r#"{"key":"NVMeTLSkey-1:01:"#)
+    );
+    assert_eq!(site.path("a").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(site.run("key generate -o a").unwrap_err().contains("exists"));
+    assert!(site.run("key generate tls --hash sha512").is_err());
+}
+
+#[test]
+fn the_file_names_keys_and_a_reload_reads_them_again() {
+    let mut site = Site::new();
+    let secret = fs::read_to_string(site.path("a")).unwrap();
+    for (keys, expected) in [
+        ("dhchap_key = 'psk'", "it is a TLS key"),
+        ("tls_key = 'missing'", "No such file"),
+        ("dhchap_controller_key = 'a'", "needs a dhchap_key"),
+        (&format!("dhchap_key = '{secret}'"), "in place of its file"),
+    ] {
+        site.write_config(keys);
+        let error = site.run("config check toml").unwrap_err();
+        assert!(
+            error.contains("toml:5") && error.contains(expected) && !error.contains(&secret),
+            "{error}"
+        );
+    }
+    site.write_config("dhchap_key = 'a', dhchap_controller_key = 'b', tls_key = 'psk'");
+    site.serve("--config toml");
+    site.identify("--tls-key psk --tls-identity 0 --dhchap-key a --dhchap-controller-key b")
+        .unwrap();
+    assert!(site.identify("--tls-key psk").unwrap_err().contains("--dhchap-key"));
+    assert!(site.identify("--tls-key psk --dhchap-key a --dhchap-controller-key c").is_err());
+
+    fs::copy(site.path("psk"), site.path("old")).unwrap();
+    fs::copy(site.path("psk2"), site.path("psk")).unwrap();
+    kill_process(Pid::from_child(site.server.as_ref().unwrap()), Signal::HUP).unwrap();
+    eventually(|| site.identify("--tls-key psk2 --dhchap-key a").is_ok());
+    assert!(site.identify("--tls-key old --dhchap-key a").is_err());
+}
+
+#[test]
+fn keys_that_are_set_by_rpc_rotate_and_survive_a_kill() {
+    let mut site = Site::new();
+    site.serve("--state-dir state");
+    let add = |name, file| {
+        site.call("keyring_file_add_key", json!({ "name": name, "path": site.path(file) }))
+    };
+    assert!(add("log", "log").unwrap_err().contains("cannot use key file"));
+    for name in ["a", "b", "c", "psk"] {
+        add(name, name).unwrap();
+    }
+    let address = json!({ "trtype": "TCP", "traddr": "127.0.0.1", "trsvcid": "0" });
+    let host =
+        |key: &str| json!({ "nqn": NQN, "host": HOST, "dhchap_key": key, "dhchap_ctrlr_key": "b" });
+    let mut first = host("a");
+    first["psk"] = json!("psk");
+    for (method, params) in [
+        ("nvmf_create_transport", json!({ "trtype": "TCP" })),
+        ("nvmf_create_subsystem", json!({ "nqn": NQN })),
+        ("nvmf_create_subsystem", json!({ "nqn": HOST })),
+        ("nvmf_subsystem_add_host", first),
+        (
+            "nvmf_subsystem_add_listener",
+            json!({ "nqn": NQN, "listen_address": address, "secure_channel": true }),
+        ),
+    ] {
+        site.call(method, params).unwrap();
+    }
+    let plain =
+        site.call("nvmf_subsystem_add_listener", json!({ "nqn": HOST, "listen_address": address }));
+    assert!(plain.unwrap_err().contains("disagree about TLS"));
+    site.identify("--tls-key psk --dhchap-key a --dhchap-controller-key b").unwrap();
+    assert!(site.identify("--dhchap-key a").is_err());
+
+    let secret = fs::read_to_string(site.path("a")).unwrap();
+    for unusable in [&secret, "psk", "unknown"] {
+        assert!(
+            !site.call("nvmf_subsystem_set_keys", host(unusable)).unwrap_err().contains(&secret)
+        );
+    }
+    assert!(site.call("keyring_file_remove_key", json!({ "name": "a" })).is_err());
+    site.call("nvmf_subsystem_set_keys", host("c")).unwrap();
+    site.call("keyring_file_remove_key", json!({ "name": "a" })).unwrap();
+    for _ in 0..2 {
+        assert!(
+            site.identify("--tls-key psk --dhchap-key a").unwrap_err().contains("refused the key")
+        );
+        site.identify("--tls-key psk --dhchap-key c").unwrap();
+        site.serve("--state-dir state");
+    }
+    let keys = site.call("keyring_get_keys", json!({})).unwrap();
+    assert_eq!(
+        (keys.as_array().unwrap().len(), &keys[0]["name"], &keys[0]["refcnt"]),
+        (3, &json!("b"), &json!(2))
+    );
+    let saved = site.call("framework_get_config", json!({ "name": "nvmf" })).unwrap().to_string();
+    assert!(saved.contains(r#""dhchap_key":"c""#) && saved.contains(r#""secure_channel":true"#));
+    let state = fs::read_dir(site.path("state")).unwrap().map(|entry| entry.unwrap().path());
+    for path in state.chain([site.path("log")]) {
+        let text = fs::read_to_string(path).unwrap();
+        assert!(!text.contains("DHHC-1:") && !text.contains("NVMeTLSkey-1:"));
+    }
+}
+
+#[test]
+fn set_config_limits_hashes_and_groups() {
+    use longbus_auth::dhchap::Group;
+
+    let mut site = Site::new();
+    site.write_config("dhchap_key = 'a', tls_key = 'psk'");
+    site.serve("--config toml");
+    let listeners = site.call("nvmf_subsystem_get_listeners", json!({ "nqn": NQN })).unwrap();
+    let url = format!("tcp://127.0.0.1:{}", listeners[0]["address"]["trsvcid"].as_str().unwrap());
+    let (mut options, read) =
+        (longbus_host::Options::new(), |name| longbus_auth::Key::read(&site.path(name)).unwrap());
+    options.host_nqn = HOST.into();
+    (options.dhchap_key, options.tls_key) =
+        (read("a").into_dhchap().ok(), read("psk").into_tls().ok());
+    options.dhchap_policy.hashes = vec![longbus_auth::Hash::Sha256];
+    options.dhchap_policy.groups = vec![Group::Null];
+    let connect = || longbus_host::Controller::connect(&url.parse().unwrap(), NQN, &options);
+    assert!(connect().unwrap_err().to_string().contains("no hash"));
+    site.call("nvmf_set_config", json!({ "dhchap_digests": ["sha256"] })).unwrap();
+    assert!(connect().unwrap_err().to_string().contains("no Diffie-Hellman group"));
+    site.call("nvmf_set_config", json!({ "dhchap_dhgroups": ["null"] })).unwrap();
+    connect().unwrap();
+    assert!(site.call("nvmf_set_config", json!({ "dhchap_digests": ["md5"] })).is_err());
+}
