@@ -36,6 +36,9 @@ pub struct Args {
     /// Where to listen; can be repeated [default for exports: tcp://127.0.0.1:4420]
     #[arg(long, value_name = "URL")]
     listen: Vec<String>,
+    /// What carries rdma:// listeners; auto is an adapter if one has the address, else the engine
+    #[arg(long, value_name = "PROVIDER", value_parser = ["auto", "hardware", "engine"])]
+    rdma_provider: Option<String>,
     /// The subsystem's name [default: derived from the first export's UUID]
     #[arg(long)]
     nqn: Option<String>,

@@ -7,14 +7,20 @@ use serde_json::json;
 use super::{Error, Transport};
 
 pub fn register(target: &Target) -> Result<(), Error> {
+    target.register_transport(longbus_rdma::Rdma)?;
     Ok(target.register_transport(longbus_tcp::Tcp)?)
 }
 
 /// Refuses a transport that is not built in, or settings that it does not take.
 pub fn check(Transport { name, settings }: &Transport) -> Result<(), Error> {
     let checked = match name.as_str() {
+        "rdma" => longbus_rdma::Rdma.create(&json!(settings)).map(drop),
         "tcp" => longbus_tcp::Tcp.create(&json!(settings)).map(drop),
-        _ => return Err(Error::invalid(format!("transport {name:?} is not supported; use tcp"))),
+        _ => {
+            return Err(Error::invalid(format!(
+                "transport {name:?} is not supported; use tcp or rdma"
+            )));
+        }
     };
     checked.map_err(|cause| Error::invalid(cause).at(format!("transport {name}")))
 }

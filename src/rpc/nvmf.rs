@@ -33,6 +33,11 @@ pub const METHODS: &[(&str, Method)] = &[
 
 /// Each transport parameter that has an effect: its transport, SPDK's name for it, and ours.
 pub const TRANSPORT_SETTINGS: &[(&str, &str, &str)] = &[
+    ("rdma", "max_queue_depth", "queue_depth"),
+    ("rdma", "max_io_qpairs_per_ctrlr", "io_queues"),
+    ("rdma", "in_capsule_data_size", "in_capsule_bytes"),
+    ("rdma", "max_srq_depth", "shared_receives"),
+    ("rdma", "provider", "provider"),
     ("tcp", "max_queue_depth", "queue_depth"),
     ("tcp", "max_io_qpairs_per_ctrlr", "io_queues"),
     ("tcp", "in_capsule_data_size", "in_capsule_bytes"),

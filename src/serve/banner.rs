@@ -1,5 +1,6 @@
 //! What `serve` says when it is ready.
 
+use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::io::Write as _;
 
@@ -7,7 +8,7 @@ use longbus_block::Info;
 use longbus_target::{NamespaceStatus, SubsystemStatus};
 use longbus_wire::Address;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Server;
@@ -21,6 +22,8 @@ struct Banner {
     nqn: String,
     namespaces: Vec<Served>,
     listeners: Vec<Address>,
+    /// What carries each RDMA listener, by its address.
+    providers: BTreeMap<String, String>,
     allowed_hosts: Vec<String>,
 }
 
@@ -39,7 +42,8 @@ pub fn print(server: &Server, first: Option<&str>, json: bool) {
     let mut subsystems = server.effects.target.subsystems();
     subsystems.sort_by_key(|subsystem| Some(subsystem.nqn.as_str()) != first);
     let count = subsystems.len();
-    let mut banners = subsystems.into_iter().map(Banner::new);
+    let ports = server.effects.target.listeners();
+    let mut banners = subsystems.into_iter().map(|subsystem| Banner::new(subsystem, &ports));
     let text = match count {
         _ if json => banners.next().unwrap_or_default().json(count),
         0 => "Serving no subsystem yet".to_owned(),
@@ -58,10 +62,16 @@ impl Served {
 }
 
 impl Banner {
-    fn new(SubsystemStatus { nqn, namespaces, listeners, hosts, .. }: SubsystemStatus) -> Self {
+    fn new(subsystem: SubsystemStatus, ports: &[(Address, Value)]) -> Self {
+        let SubsystemStatus { nqn, namespaces, listeners, hosts, .. } = subsystem;
         let namespaces = namespaces.into_iter().map(Served::new).collect();
-        let listeners = listeners.into_iter().map(|(address, _)| address).collect();
-        Self { nqn, namespaces, listeners, allowed_hosts: hosts }
+        let listeners: Vec<_> = listeners.into_iter().map(|(address, _)| address).collect();
+        let own = ports.iter().filter(|(address, _)| listeners.contains(address));
+        let provider = |(address, options): &(Address, Value)| {
+            Some((address.to_string(), options["provider"].as_str()?.to_owned()))
+        };
+        let providers = own.filter_map(provider).collect();
+        Self { nqn, namespaces, listeners, providers, allowed_hosts: hosts }
     }
 
     fn json(&self, subsystems: usize) -> String {
@@ -71,6 +81,7 @@ impl Banner {
             "nqn": (subsystems > 0).then_some(nqn),
             "namespaces": namespaces,
             "listeners": listeners,
+            "rdma_providers": self.providers,
             "allowed_hosts": allowed_hosts,
             "subsystems": subsystems,
         });
@@ -96,7 +107,12 @@ impl Banner {
             return text + "  on no listener yet";
         }
         for address in &self.listeners {
-            let _ = writeln!(text, "  listening on {address}");
+            let provider = match self.providers.get(&address.to_string()).map(String::as_str) {
+                Some("engine") => " with the built-in RoCEv2 engine",
+                Some(_) => " with an RDMA adapter",
+                None => "",
+            };
+            let _ = writeln!(text, "  listening on {address}{provider}");
         }
         text.push_str("On a Linux host:");
         for address in &self.listeners {

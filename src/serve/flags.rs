@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::{Args, effects};
 use crate::config::file::DEFAULT_LISTEN;
 use crate::config::{Disk, Host, Listener, Model, Namespace, Object, Storage, Subsystem};
+use crate::config::{Settings, Transport};
 use crate::size;
 
 const DEFAULT_EXPORT: &str = "mem:1G";
@@ -37,6 +38,10 @@ impl Flags {
         };
         let mut listen: Vec<_> = args.listen.iter().map(String::as_str).collect();
         let mut objects = Vec::from_iter(args.mdns.then_some(Object::Mdns));
+        if let Some(provider) = &args.rdma_provider {
+            let settings = Settings::from_iter([("provider".into(), provider.as_str().into())]);
+            objects.push(Object::Transport(Transport { name: "rdma".into(), settings }));
+        }
         if let Some(nqn) = &nqn {
             objects.extend(subsystem(nqn, &args.allow_host, disks));
             listen.extend(listen.is_empty().then_some(DEFAULT_LISTEN));

@@ -70,6 +70,12 @@ impl Payload {
     pub fn new(bytes: &[u8]) -> Self {
         Self { bytes: bytes.into(), digest: tcp::digest(bytes) }
     }
+
+    /// Whether one is a clone of the other.
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.bytes, &other.bytes)
+    }
 }
 
 /// A command that has completed, well or badly.

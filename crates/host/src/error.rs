@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use longbus_wire::Status;
+use longbus_wire::rdma::reject;
 use longbus_wire::tcp::Fatal;
 
 /// The result of any call here.
@@ -29,6 +30,9 @@ pub enum Error {
     /// The target says that this host broke them.
     #[error("the target ended the connection: {0}")]
     Terminated(Fatal),
+    /// An RDMA target refused the connection, for one of the reasons in [`reject`].
+    #[error("the target rejected the connection: {}", reject::meaning(*.0))]
+    Rejected(u16),
     /// A command completed with this status. The queue is still usable.
     #[error("the target answered: {0}")]
     Status(Status),

@@ -1,4 +1,4 @@
-//! An NVMe over Fabrics host in user space, for any conforming NVMe/TCP target.
+//! An NVMe over Fabrics host in user space, for any conforming NVMe/TCP or NVMe/RDMA target.
 //!
 //! A [`Controller`] is one association with a subsystem. It carries admin commands, and keeps
 //! itself alive from a thread of its own. Each I/O [`Queue`] is a connection that can move to any
@@ -33,6 +33,7 @@ mod error;
 mod namespace;
 mod options;
 mod queue;
+mod rdma;
 mod slots;
 mod tcp;
 mod transport;

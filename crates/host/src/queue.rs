@@ -63,7 +63,7 @@ impl Queue {
         // The size counts from zero, and one entry always stays empty.
         let (depth, nqn) = (connect.sqsize.get(), text::read(&data.subnqn));
         let mut queue = Self {
-            transport: transport::open(address, &nqn, depth, options)?,
+            transport: transport::open(address, &connect, data, options)?,
             slots: Slots::new(depth),
             id: connect.qid.get(),
             in_capsule_bytes: ADMIN_IN_CAPSULE_BYTES,

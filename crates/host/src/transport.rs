@@ -3,12 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use longbus_wire::{Address, Command};
+use longbus_wire::fabrics::{Connect, ConnectData};
+use longbus_wire::{Address, Command, text};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use crate::slots::Slots;
-use crate::{Error, Options, Result, tcp};
+use crate::{Error, Options, Result, rdma, tcp};
 
 /// One connection. Its descriptor becomes readable when `receive` has work. No call blocks.
 pub trait Transport: AsFd + Send {
@@ -24,16 +25,18 @@ pub trait Transport: AsFd + Send {
     fn close(&mut self, cause: &Error);
 }
 
-/// Opens a connection for a queue of `depth` commands of subsystem `nqn`.
+/// Opens a connection for the queue that `connect` will make.
 pub fn open(
     address: &Address,
-    nqn: &str,
-    depth: u16,
+    connect: &Connect,
+    data: &ConnectData,
     options: &Options,
 ) -> Result<Box<dyn Transport>> {
+    let (depth, nqn) = (connect.sqsize.get(), &text::read(&data.subnqn));
     match address.transport.as_str() {
         "tcp" => Ok(Box::new(tcp::Connection::open(address.socket, nqn, depth, options)?)),
         _ if options.tls_key.is_some() => Err(Error::Argument("only TCP has TLS")),
+        "rdma" => Ok(Box::new(rdma::Connection::open(address.socket, connect, data, options)?)),
         other => Err(Error::Unsupported(format!("the transport {other:?}"))),
     }
 }

@@ -29,9 +29,12 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use longbus_block::Info;
+use longbus_memory::Pool;
 use longbus_reactor::Event;
 use longbus_wire::log::DiscoveryEntry;
 use longbus_wire::{Completion, identify};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::cx::{Cx, Data, DataMut, Leases, Payload};
@@ -39,6 +42,11 @@ pub use self::handles::{QueueId, Request, RequestId};
 pub use crate::group::{Queue, QueueState};
 pub use crate::keys::Keyring;
 pub use crate::model::{Controller, Registers};
+
+/// Reads the options of a transport or listener: a JSON object, or null for the defaults.
+pub fn parse_options<T: DeserializeOwned + Default>(options: &Value) -> io::Result<T> {
+    Ok(Option::<T>::deserialize(options)?.unwrap_or_default())
+}
 
 /// A kind of transport.
 pub trait Factory: Send + Sync {
@@ -56,6 +64,10 @@ pub trait Factory: Send + Sync {
 ///
 /// Its methods may run under the target's locks, so they must be quick and not call the target.
 pub trait Transport: Send + Sync {
+    /// Comes first, with the target's pool and its number of poll groups: what a transport needs
+    /// to register memory and size a device when it starts to listen.
+    fn attach(&mut self, _pool: &Pool, _groups: usize) {}
+
     /// Every option as it is in force, as a JSON object.
     fn options(&self) -> Value;
 

@@ -40,7 +40,7 @@ mod send;
 use std::io;
 use std::net::SocketAddr;
 
-use longbus_target::transport::{self, Cx, Factory, Limits, Transport};
+use longbus_target::transport::{self, Cx, Factory, Limits, Transport, parse_options};
 use longbus_wire::identify;
 use longbus_wire::log::{DiscoveryEntry, trtype};
 use serde_json::{Value, json};
@@ -63,7 +63,7 @@ impl Factory for Tcp {
     }
 
     fn create(&self, options: &Value) -> io::Result<Box<dyn Transport>> {
-        Ok(Box::new(Created(options::parse::<Options>(options)?.checked()?)))
+        Ok(Box::new(Created(parse_options::<Options>(options)?.checked()?)))
     }
 }
 
@@ -79,7 +79,7 @@ impl Transport for Created {
     }
 
     fn listen(&self, at: SocketAddr, options: &Value) -> io::Result<Box<dyn transport::Listener>> {
-        Ok(Box::new(Listener::bind(at, options::parse(options)?)?))
+        Ok(Box::new(Listener::bind(at, parse_options(options)?)?))
     }
 
     fn group(&self, _cx: &mut Cx<'_>) -> io::Result<Box<dyn transport::Group>> {

@@ -2,9 +2,7 @@
 
 use std::io;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 /// Admin and Fabrics commands may bring this much, whatever I/O commands may.
 const ADMIN_IN_CAPSULE_BYTES: u32 = 8192;
@@ -50,9 +48,4 @@ impl Options {
 pub(crate) struct ListenerOptions {
     pub socket_buffer_bytes: u32,
     pub tls: bool,
-}
-
-/// Reads a JSON object, or null for the defaults.
-pub(crate) fn parse<T: DeserializeOwned + Default>(options: &Value) -> io::Result<T> {
-    Ok(Option::<T>::deserialize(options)?.unwrap_or_default())
 }

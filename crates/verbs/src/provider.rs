@@ -133,6 +133,8 @@ pub trait CompletionQueue: Any + AsFd + Send + Sync {
     /// that poll must leave nothing unsent that waits for another call. `Errors` may act as
     /// `Solicited`.
     fn arm(&self, filter: Filter) -> Result<()>;
+    /// Sends what was posted, if that otherwise waits for `poll` or `arm`.
+    fn transmit(&self) {}
     /// When `poll` must be called even if the descriptor is silent.
     fn deadline(&self) -> Option<Instant>;
 }

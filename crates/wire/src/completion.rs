@@ -80,6 +80,8 @@ statuses! {
     FUSED_PARTNER_MISSING = 0x00a, "command aborted because the other of its fused pair is missing";
     INVALID_NAMESPACE = 0x00b, "invalid namespace or format";
     COMMAND_SEQUENCE_ERROR = 0x00c, "command sequence error";
+    INVALID_SGL_SEGMENT = 0x00d, "invalid SGL segment descriptor";
+    INVALID_SGL_DESCRIPTOR_COUNT = 0x00e, "invalid number of SGL descriptors";
     DATA_SGL_LENGTH_INVALID = 0x00f, "data SGL length invalid";
     SGL_DESCRIPTOR_TYPE_INVALID = 0x011, "SGL descriptor type invalid";
     ATOMIC_WRITE_UNIT_EXCEEDED = 0x014, "atomic write unit exceeded";

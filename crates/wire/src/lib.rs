@@ -1,4 +1,4 @@
-//! NVMe, NVMe over Fabrics and NVMe/TCP as they travel.
+//! NVMe, NVMe over Fabrics, NVMe/TCP and NVMe/RDMA as they travel.
 //!
 //! Every struct has alignment 1 and keeps the specification's field names, so it can be read in
 //! place at any offset of a buffer through [`zerocopy`]. Start one from zeros and set its fields.
@@ -46,6 +46,7 @@ pub mod identify;
 pub mod log;
 pub mod opcode;
 pub mod protection;
+pub mod rdma;
 pub mod reservation;
 pub mod tcp;
 pub mod text;

@@ -49,9 +49,10 @@ impl Target {
         if config.transports.contains_key(&name) {
             return Err(Error::Exists(format!("transport {name:?}")));
         }
-        let transport = config.factory(&name)?.create(options).map_err(|cause| {
+        let mut transport = config.factory(&name)?.create(options).map_err(|cause| {
             Error::Invalid(format!("cannot create transport {name:?}: {cause}"))
         })?;
+        transport.attach(&self.shared.pool, self.shared.groups.len());
         let limits = transport.limits();
         config.transports.insert(name.clone(), Arc::new(Driver { name, transport, limits }));
         Ok(())

@@ -141,6 +141,13 @@ impl Cx<'_> {
         found
     }
 
+    /// Whether a queue holds as many requests as it has entries, so that another would end it.
+    #[inline]
+    pub fn is_full(&self, queue: QueueId) -> bool {
+        let queue = self.queue(queue);
+        queue.requests.len() >= queue.depth.into()
+    }
+
     /// The hosts' keys, for use in a job.
     pub fn keyring(&self) -> Keyring {
         Keyring(self.core.shared.clone())

@@ -119,7 +119,7 @@ impl Engine {
         };
         let control = Arc::clone(&engine.control);
         engine.spawn("roce-control", move || control.run())?;
-        if options.progress == Progress::Background {
+        if options.progress != Progress::Caller {
             for lane in engine.lanes().to_vec() {
                 engine.spawn("roce-lane", move || lane.run())?;
             }

@@ -23,6 +23,8 @@ use crate::{Filter, Result};
 
 /// How often the thread checks that a spinning application still spins.
 const TICK: Duration = Duration::from_millis(1);
+/// The same with [`Progress::Standby`], where the application is woken by packets itself.
+const STANDBY_TICK: Duration = Duration::from_millis(10);
 /// This many polls without arming count as spinning.
 const SPINNING_POLLS: u64 = 16;
 /// How soon a link that had no room is tried again.
@@ -98,7 +100,7 @@ pub struct Lane {
     pub descriptor: Arc<OwnedFd>,
     core: Mutex<Core>,
     strays: Arc<Strays>,
-    /// Polls since a queue was last armed.
+    /// Polls; with [`Progress::Background`], only those since a queue was last armed.
     polls: AtomicU64,
     wake: Signal,
     stopped: AtomicBool,
@@ -127,7 +129,7 @@ impl Lane {
                 link,
                 blocked_until: None,
                 thread: match progress {
-                    Progress::Background => Thread::StandingBy,
+                    Progress::Background | Progress::Standby => Thread::StandingBy,
                     Progress::Caller => Thread::Absent,
                 },
             }),
@@ -220,20 +222,23 @@ impl Lane {
             core.flush();
             core.adapter.host().wake();
             core.adapter.host().ring(ring).arm(filter);
-            self.polls.store(0, Relaxed);
-            if core.thread == Thread::StandingBy {
-                self.wake.raise();
+            if self.progress == Progress::Background {
+                self.polls.store(0, Relaxed);
+                if core.thread == Thread::StandingBy {
+                    self.wake.raise();
+                }
             }
         });
     }
 
     /// When the caller must poll, if it is the caller's job.
     pub fn deadline(&self) -> Option<Instant> {
-        (self.progress == Progress::Caller).then(|| lock(&self.core).deadline())?
+        (self.progress != Progress::Background).then(|| lock(&self.core).deadline())?
     }
 
     /// The body of the lane's thread.
     pub fn run(&self) {
+        let tick = if self.progress == Progress::Standby { STANDBY_TICK } else { TICK };
         let mut seen = 0;
         while !self.stopped.load(Relaxed) {
             let polls = self.polls.load(Relaxed);
@@ -243,7 +248,7 @@ impl Lane {
                 PollFd::new(&self.descriptor, PollFlags::IN),
             ];
             let slept = if spinning {
-                sleep_on(&mut fds[..1], Some(Instant::now() + TICK))
+                sleep_on(&mut fds[..1], Some(Instant::now() + tick))
             } else {
                 sleep_on(&mut fds, self.turn())
             };

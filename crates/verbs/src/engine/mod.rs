@@ -35,6 +35,9 @@ pub enum Progress {
     /// such call shares a few system calls. The caller must poll when a completion queue's
     /// descriptor is readable or its deadline has passed.
     Caller,
+    /// As `Caller`, but a thread takes over about 20 ms after the last poll. The caller can then
+    /// ignore deadlines, and leave a connection alone without its peer giving up.
+    Standby,
 }
 
 /// Settings of the engine. Hardware ignores them.

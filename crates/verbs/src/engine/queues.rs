@@ -35,7 +35,7 @@ impl CompletionQueue {
             }
             Ok::<_, rustix::io::Errno>(either)
         };
-        let either = (lane.progress == Progress::Caller).then(combine).transpose();
+        let either = (lane.progress != Progress::Background).then(combine).transpose();
         let either = either.map_err(Error::system("epoll"))?;
         let ring = lane.with(|core| core.adapter.host().add_ring(handle, capacity, signal.clone()));
         Ok(Self { lane, ring, handle, capacity, signal, either })
@@ -70,6 +70,10 @@ impl provider::CompletionQueue for CompletionQueue {
     fn arm(&self, filter: Filter) -> Result<()> {
         self.lane.arm(self.ring, filter);
         Ok(())
+    }
+
+    fn transmit(&self) {
+        self.lane.with(Core::flush);
     }
 
     fn deadline(&self) -> Option<Instant> {

@@ -119,6 +119,13 @@ impl<P: Payload> CompletionQueue<P> {
         self.read_mail();
     }
 
+    /// Submits, and has an engine that the caller drives send at once. It takes no completions.
+    #[inline]
+    pub fn transmit(&mut self) {
+        self.submit();
+        self.core.raw.transmit();
+    }
+
     /// Submits, then appends a batch of completions to `into` and counts them. It never waits, and
     /// allocates only to grow `into`.
     pub fn poll(&mut self, into: &mut Vec<Completion<P>>) -> Result<usize> {

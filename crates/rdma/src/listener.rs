@@ -1,0 +1,145 @@
+//! Listening, and judging what a host asks for.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use longbus_target::transport::{self, Connection};
+use longbus_verbs::{self as verbs, ConnectionRequest, Device, Parameters, Progress, Provider};
+use longbus_wire::rdma::{Accept, Reject, Request, reject};
+use longbus_wire::zerocopy::{FromBytes, IntoBytes};
+use serde_json::{Value, json};
+
+use crate::adapter::{Adapter, Adapters};
+use crate::options::{Choice, ListenerOptions, Options};
+
+/// The most that the engine has.
+const MAX_LANES: usize = 256;
+
+pub(crate) struct Listener {
+    inner: verbs::Listener,
+    options: Options,
+    /// Keeps the pool registered between connections.
+    adapter: Option<Arc<Adapter>>,
+}
+
+impl Listener {
+    pub fn bind(
+        at: SocketAddr,
+        own: ListenerOptions,
+        options: Options,
+        adapters: &Adapters,
+    ) -> io::Result<Self> {
+        let mut settings = verbs::Options::default();
+        settings.provider = match own.provider.unwrap_or(options.provider) {
+            Choice::Auto => None,
+            Choice::Hardware => Some(Provider::Hardware),
+            Choice::Engine => Some(Provider::Engine),
+        };
+        settings.engine.progress = Progress::Caller;
+        settings.engine.lanes = adapters.groups.min(MAX_LANES);
+        let device = Device::open(at.ip(), &settings)?;
+        // Pinning the pool is slow and can fail, so it is better done now than on an I/O thread.
+        let adapter = Some(adapters.get(&device)?);
+        Ok(Self { inner: device.listen(at.port(), verbs::Transport::Rc)?, options, adapter })
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inner.as_fd()
+    }
+}
+
+impl transport::Listener for Listener {
+    fn address(&self) -> SocketAddr {
+        self.inner.local_address()
+    }
+
+    fn options(&self) -> Value {
+        let is_engine = self.inner.provider() == Provider::Engine;
+        let provider = Some(if is_engine { Choice::Engine } else { Choice::Hardware });
+        json!(ListenerOptions { provider })
+    }
+
+    fn accept(&mut self) -> io::Result<Option<Connection>> {
+        let request = self.inner.try_request().inspect_err(|error| {
+            self.adapter.take_if(|_| *error == verbs::Error::DeviceRemoved);
+        });
+        let Some(request) = request? else { return Ok(None) };
+        let (peer, local) = (request.peer_address(), request.local_address());
+        match judge(request.parameters(), &self.options) {
+            Ok(depth) => {
+                Ok(Some(Connection::new(peer, local, Applicant { request: Some(request), depth })))
+            }
+            Err(reason) => {
+                refuse(request, reason);
+                Ok(None)
+            }
+        }
+    }
+}
+
+/// Returns the entries of the host's queue, or the reason to reject it.
+fn judge(offer: &Parameters, options: &Options) -> Result<u16, u16> {
+    let (asked, _) =
+        Request::read_from_prefix(&offer.private_data).map_err(|_| reject::INVALID_LENGTH)?;
+    Err(if asked.recfmt != 0 {
+        reject::INVALID_RECFMT
+    } else if asked.qid > options.io_queues {
+        reject::INVALID_QID
+    } else if !(1..options.queue_depth).contains(&asked.hsqsize.get()) {
+        reject::INVALID_HSQSIZE
+    } else if asked.hrqsize < asked.hsqsize {
+        reject::INVALID_HRQSIZE
+    } else if offer.initiator_depth == 0 {
+        reject::INVALID_IRD
+    } else {
+        return Ok(asked.hsqsize.get() + 1);
+    })
+}
+
+fn refuse(request: ConnectionRequest, reason: u16) {
+    let mut answer = Reject::default();
+    answer.sts.set(reason);
+    // A host that cannot be told gives up by itself.
+    let _ = request.reject(answer.as_bytes());
+}
+
+/// A request that passed. Dropping it tells the host that there are no resources.
+pub(crate) struct Applicant {
+    request: Option<ConnectionRequest>,
+    depth: u16,
+}
+
+impl Applicant {
+    pub fn device(&self) -> &Device {
+        self.request.as_ref().expect("only accepting takes it").device()
+    }
+
+    /// Returns the handshake, and how many Reads may be outstanding.
+    pub fn accept(
+        mut self,
+        pair: &verbs::QueuePair,
+    ) -> verbs::Result<(verbs::Operation<verbs::Connection>, u8)> {
+        let most = self.device().attributes().max_initiator_depth;
+        let request = self.request.take().expect("only accepting takes it");
+        let (mut answer, mut ours) = (Accept::default(), Parameters::default());
+        answer.crqsize.set(self.depth);
+        ours.private_data = answer.as_bytes().into();
+        ours.responder_resources = 0;
+        ours.initiator_depth = request.parameters().initiator_depth.min(most);
+        // The core closes a queue that does not connect in time.
+        Ok((request.accept(pair, &ours, Duration::MAX)?, ours.initiator_depth))
+    }
+}
+
+impl Drop for Applicant {
+    fn drop(&mut self) {
+        if let Some(request) = self.request.take() {
+            refuse(request, reject::NO_RESOURCES);
+        }
+    }
+}
