@@ -52,7 +52,7 @@ impl Backend for MemoryDisk {
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
         let (lender, pages) = (self.pages.memory.lender(), Arc::clone(&self.pages));
         let port = Port::new(&pages, io);
-        Ok(Box::new(MemoryChannel { disk: self, pages, lender, port }))
+        Ok(Box::new(MemoryChannel { disk: self, pages, lender, port, lent_for_writing: false }))
     }
 }
 
@@ -64,6 +64,10 @@ impl Backend for MemoryDisk {
 struct Pages {
     memory: SharedMemory,
     written: PageMap,
+    /// The huge-page ranges whose pages are all in `written`. Being 512 times smaller, this map
+    /// stays in the CPU's cache. A race can leave an entry set, so it only decides what is lent for
+    /// reading, where a hole gives zeros and merely takes memory.
+    full: PageMap,
     /// The huge-page ranges that have been moved, or that the kernel refused to move.
     collapsed: PageMap,
 }
@@ -74,6 +78,7 @@ impl Pages {
         Ok(Self {
             memory: SharedMemory::new("longbus-disk", len)?,
             written: PageMap::new(len.div_ceil(PAGE_BYTES))?,
+            full: PageMap::new(len.div_ceil(HUGE_PAGE_BYTES))?,
             collapsed: PageMap::new(len.div_ceil(HUGE_PAGE_BYTES))?,
         })
     }
@@ -133,6 +138,9 @@ impl Pages {
     fn note_first_write(&self, range: Range<usize>) {
         self.written.set(touched(range.clone(), PAGE_BYTES));
         for (huge, filled) in self.fill_levels(range) {
+            if filled == PAGES_PER_HUGE {
+                self.full.set(huge..huge + 1);
+            }
             if filled >= COLLAPSE_AT_PAGES && !self.collapsed.all_set(huge..huge + 1) {
                 let start = huge * HUGE_PAGE_BYTES;
                 // Small pages are only slower. If one was busy, the next new page tries again.
@@ -150,6 +158,7 @@ impl Pages {
         }
         self.written.clear(range.start.div_ceil(PAGE_BYTES)..range.end / PAGE_BYTES);
         for (huge, filled) in self.fill_levels(range.clone()) {
+            self.full.clear(huge..huge + 1);
             if filled <= FORGET_AT_PAGES {
                 self.collapsed.clear(huge..huge + 1);
             }
@@ -191,6 +200,8 @@ struct MemoryChannel {
     pages: Arc<Pages>,
     lender: Lender,
     port: Port<Pages>,
+    /// Whether it has ever lent for writing. If not, the end of a lease changes nothing.
+    lent_for_writing: bool,
 }
 
 impl Channel for MemoryChannel {
@@ -211,13 +222,17 @@ impl Channel for MemoryChannel {
 
     fn lend(&mut self, access: Access, offset_bytes: u64, len_bytes: usize) -> Option<Lease> {
         let range = self.pages.locate(offset_bytes, len_bytes as u64).ok()?;
-        (access == Access::Write || self.pages.is_written(range.clone()))
+        self.lent_for_writing |= access == Access::Write;
+        let is_full = || self.pages.full.all_set(touched(range.clone(), HUGE_PAGE_BYTES));
+        (access == Access::Write || is_full() || self.pages.is_written(range.clone()))
             .then(|| self.lender.lease(range.start, len_bytes))
     }
 
     fn end_lease(&mut self, lease: Lease, _end: LeaseEnd) -> Result<(), Error> {
         // An abandoned write may have left bytes too. They must not surface only later.
-        self.pages.note_written(lease.offset()..lease.offset() + lease.len());
+        if self.lent_for_writing {
+            self.pages.note_written(lease.offset()..lease.offset() + lease.len());
+        }
         Ok(())
     }
 }
