@@ -27,6 +27,13 @@ impl Identity {
         Self { connect: Connect::new(0, DEPTH - 1, 0), data }
     }
 
+    /// The host that has this number, in its name and in each byte of its identifier.
+    pub fn numbered(number: u8) -> Self {
+        let mut identity = Self::new(NQN, &format!("{HOST_NQN}{number}"));
+        identity.data.hostid = [number; 16];
+        identity
+    }
+
     /// The same for another queue.
     pub fn queue(mut self, qid: u16) -> Self {
         self.connect.qid.set(qid);
@@ -156,6 +163,45 @@ impl Rig {
     pub fn start_write(&mut self, queue: Queue, offset: usize, bytes: &[u8]) -> Ticket {
         self.submit(queue, blocks(nvm::WRITE, offset, bytes.len()), Data::Out(bytes.to_vec()))
     }
+
+    /// Queues a fused Compare and Write on namespace 1.
+    pub fn start_pair(
+        &mut self,
+        queue: Queue,
+        offset: usize,
+        expected: Data,
+        new: Data,
+    ) -> [Ticket; 2] {
+        let [compare, write] = halves(offset, new.sgl_bytes() as usize);
+        [self.submit(queue, compare, expected), self.submit(queue, write, new)]
+    }
+
+    /// Waits for both halves of a pair.
+    #[track_caller]
+    pub fn wait_pair(&mut self, pair: [Ticket; 2]) -> [Status; 2] {
+        pair.map(|half| self.wait(half).status())
+    }
+
+    /// The status of a [`reservation`] command.
+    #[track_caller]
+    pub fn reserve(&mut self, queue: Queue, (command, data): (Command, Data)) -> Status {
+        self.call(queue, command, data).status()
+    }
+}
+
+/// A fused Compare and Write of a range of namespace 1, given in bytes.
+pub fn halves(offset: usize, len: usize) -> [Command; 2] {
+    let mut pair = [nvm::COMPARE, nvm::WRITE].map(|opcode| blocks(opcode, offset, len));
+    pair[0].flags |= Command::FLAG_FUSED_FIRST;
+    pair[1].flags |= Command::FLAG_FUSED_SECOND;
+    pair
+}
+
+/// Reservation Register, Acquire or Release on namespace 1, with its one or two keys.
+pub fn reservation(opcode: u8, action: u8, rtype: u8, keys: &[u64]) -> (Command, Data) {
+    let mut command = Command::new(opcode, 1);
+    command.cdw10.set(u32::from_le_bytes([action, rtype, 0, 0]));
+    (command, Data::Out(keys.iter().flat_map(|key| key.to_le_bytes()).collect()))
 }
 
 /// A command on a range of namespace 1, given in bytes.

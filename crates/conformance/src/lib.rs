@@ -25,7 +25,9 @@ pub mod simulation;
 pub mod suite;
 pub mod tcp;
 
-pub use commands::{Host, Identity, abort, blocks, deallocate, flush, fua, noise};
+pub use commands::{
+    Host, Identity, abort, blocks, deallocate, flush, fua, halves, noise, reservation,
+};
 pub use link::{Data, Fabric, Link, Reply};
 pub use model::{Behaviour, Model};
 pub use rig::{DISK_BYTES, HOST_NQN, NQN, Queue, Rig, Ticket};
@@ -44,6 +46,11 @@ macro_rules! conformance_tests {
             data::no_host_reads_leftover_bytes
             data::completions_carry_the_queue_head
             data::discovery_lists_the_listener
+            sharing::a_pair_writes_only_what_compared_equal
+            sharing::a_half_without_its_partner_fails
+            sharing::a_pair_waits_for_earlier_writes_and_holds_up_later_ones
+            sharing::a_pair_in_any_state_can_be_torn_down
+            sharing::nothing_of_a_fenced_host_lands_after_the_preempt
             teardown::a_disconnect_in_any_state_frees_everything
             teardown::a_reset_in_any_state_frees_everything
             teardown::abort_ends_what_has_not_reached_the_disk

@@ -1,5 +1,5 @@
-//! Hosts that read and write while, at random, they stall, abort, reset and hang up, and the disk
-//! stalls, fills and fails. The pool holds one transfer.
+//! Hosts that read, write and send fused pairs while, at random, they stall, abort, reset and hang
+//! up, and the disk stalls, fills and fails. The pool holds one transfer.
 //!
 //! Every block written names its write and its place. A read must return what the last successful
 //! write left, or a later one whose end is unknown. What was flushed must survive a power cut.
@@ -57,8 +57,22 @@ enum Job {
 
 struct Pending {
     ticket: Ticket,
+    /// The Compare before it, if it is a fused Write.
+    compare: Option<Compare>,
     blocks: Range<usize>,
     job: Job,
+}
+
+struct Compare {
+    ticket: Ticket,
+    /// Whether it must find the blocks equal, if that is known.
+    equal: Option<bool>,
+}
+
+impl Pending {
+    fn is_answered(&self, rig: &Rig) -> bool {
+        rig.is_answered(self.ticket) && self.compare.iter().all(|it| rig.is_answered(it.ticket))
+    }
 }
 
 /// A simulation in progress, for tests that do something of their own between its actions.
@@ -96,7 +110,8 @@ impl Simulation {
         let cell = rig.rng.usize(..CELLS);
         let host = self.hosts[cell % HOSTS];
         match rig.rng.u32(..200) {
-            0..100 => self.submit(cell),
+            0..80 => self.submit(cell),
+            80..100 => self.submit_pair(cell),
             100..140 if rig.disk.stalled() > 0 => {
                 rig.disk.release(rig.rng.usize(..rig.disk.stalled()));
             }
@@ -122,9 +137,8 @@ impl Simulation {
         self.unblock();
         self.rig.disk.resume();
         self.rig.disk.set(|it| it.fail = None);
-        for cell in 0..CELLS {
-            let Some(ticket) = self.pending[cell].as_ref().map(|it| it.ticket) else { continue };
-            self.rig.until(|rig| rig.is_answered(ticket) || rig.is_closed(ticket.queue));
+        for pending in self.pending.iter().flatten() {
+            self.rig.until(|rig| pending.is_answered(rig) || rig.is_closed(pending.ticket.queue));
         }
         self.collect();
         assert!(self.successes > 0, "nothing was tested");
@@ -163,14 +177,40 @@ impl Simulation {
             }
         };
         let ticket = self.rig.submit(self.hosts[cell % HOSTS].io, command, data);
-        self.pending[cell] = Some(Pending { ticket, blocks: range, job });
+        self.pending[cell] = Some(Pending { ticket, compare: None, blocks: range, job });
+    }
+
+    fn submit_pair(&mut self, cell: usize) {
+        if self.pending[cell].is_some() {
+            return;
+        }
+        let rng = &mut self.rig.rng;
+        let first = cell * CELL_BLOCKS + rng.usize(..8);
+        let (range, right) = (first..first + rng.usize(1..=4), rng.u8(..4) != 0);
+        self.writes += 1;
+        let (number, known) = (self.writes, &self.blocks);
+        let mut data = |number_at: &dyn Fn(usize) -> u32| {
+            let bytes = range.clone().flat_map(|at| stamp(number_at(at), at)).collect();
+            if rng.bool() { Data::InCapsule(bytes) } else { Data::Out(bytes) }
+        };
+        let expected = data(&|at| if right { known[at].written } else { number });
+        let new = data(&|_| number);
+        let certain = !right || known[range.clone()].iter().all(|it| it.perhaps.is_empty());
+        self.blocks[range.clone()].iter_mut().for_each(|it| it.perhaps.push(number));
+        let io = self.hosts[cell % HOSTS].io;
+        let [compare, ticket] = self.rig.start_pair(io, first * 512, expected, new);
+        let compare = Some(Compare { ticket: compare, equal: certain.then_some(right) });
+        let job = Job::Write { number, fua: false };
+        self.pending[cell] = Some(Pending { ticket, compare, blocks: range, job });
     }
 
     fn abort(&mut self, cell: usize) {
         self.aborts.retain(|&it| !self.rig.is_answered(it) && !self.rig.is_closed(it.queue));
         if let Some(victim) = self.pending[cell].as_ref().filter(|_| self.aborts.len() < 16) {
             let admin = self.hosts[cell % HOSTS].admin;
-            self.aborts.push(self.rig.submit(admin, abort(1, victim.ticket), Data::None));
+            let compare = victim.compare.as_ref().filter(|_| self.rig.rng.bool());
+            let victim = compare.map_or(victim.ticket, |it| it.ticket);
+            self.aborts.push(self.rig.submit(admin, abort(1, victim), Data::None));
         }
     }
 
@@ -219,8 +259,11 @@ impl Simulation {
 
     fn collect(&mut self) {
         for cell in 0..CELLS {
-            if let Some(done) = self.pending[cell].take_if(|it| self.rig.is_answered(it.ticket)) {
+            if let Some(done) = self.pending[cell].take_if(|it| it.is_answered(&self.rig)) {
                 let reply = self.rig.wait(done.ticket);
+                if let Some(Compare { ticket, equal }) = done.compare {
+                    check_pair(self.rig.wait(ticket).status(), reply.status(), equal);
+                }
                 self.check(done, &reply);
             }
         }
@@ -243,7 +286,7 @@ impl Simulation {
                 let pairs = self.blocks.iter_mut().zip(written);
                 pairs.for_each(|(block, number)| block.durable = block.durable.max(number));
             }
-            (Job::Write { number, .. }, Status::ABORT_REQUESTED) => {
+            (Job::Write { number, .. }, Status::ABORT_REQUESTED | Status::FUSED_PARTNER_FAILED) => {
                 let forget = |block: &mut Block| block.perhaps.retain(|&it| it != number);
                 return self.blocks[blocks].iter_mut().for_each(forget);
             }
@@ -270,6 +313,15 @@ impl Simulation {
             assert!(number_in(bytes) >= block.durable, "block {at} lost write {}", block.durable);
         }
     }
+}
+
+fn check_pair(compare: Status, write: Status, equal: Option<bool>) {
+    let possible = match compare {
+        Status::SUCCESS => equal != Some(false) && write != Status::FUSED_PARTNER_FAILED,
+        Status::COMPARE_FAILURE => equal != Some(true) && !write.is_success(),
+        _ => !write.is_success(),
+    };
+    assert!(possible, "a pair ended with {compare} and {write}, where equal is {equal:?}");
 }
 
 /// The contents that write `number` gives block `at`.

@@ -3,4 +3,5 @@
 #![expect(missing_docs, reason = "each name says what is checked")]
 
 pub mod data;
+pub mod sharing;
 pub mod teardown;

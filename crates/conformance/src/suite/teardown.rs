@@ -7,11 +7,11 @@ use longbus_wire::{Command, Status};
 use crate::{Data, Fabric, Host, Identity, Rig, Ticket, abort, blocks, noise};
 
 /// The whole of a tight rig's transfer.
-const LEN: usize = 64 << 10;
+pub(super) const LEN: usize = 64 << 10;
 
 /// Where a request can be kept waiting.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
+pub(super) enum State {
     AwaitingBuffers,
     Fetching,
     FetchingIntoLease,
@@ -37,6 +37,12 @@ const STATES: [State; 7] = [
 fn held_in(fabric: impl Fabric, state: State) -> (Rig, Host, Ticket) {
     let mut rig = Rig::tight(fabric);
     let host = rig.host();
+    let ticket = hold(&mut rig, host, state);
+    (rig, host, ticket)
+}
+
+/// Sends a request on the disk's first bytes, and holds it in `state`.
+pub(super) fn hold(rig: &mut Rig, host: Host, state: State) -> Ticket {
     rig.disk.set(|it| {
         it.stall = matches!(state, AwaitingBuffers | Executing);
         it.full = state == Blocked;
@@ -60,7 +66,7 @@ fn held_in(fabric: impl Fabric, state: State) -> (Rig, Host, Ticket) {
         _ => rig.total(|group| group.requests) == 1,
     });
     rig.settle();
-    (rig, host, ticket)
+    ticket
 }
 
 fn works(rig: &mut Rig, host: Host) {

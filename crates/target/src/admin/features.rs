@@ -189,7 +189,9 @@ fn set_for_namespace(controller: &Controller, command: &Command) -> Result<Reply
     Ok(Reply::Value(0))
 }
 
-/// A namespace that offers reservations.
+/// A namespace that offers reservations, on a path that works.
 fn reservable(controller: &Controller, nsid: u32) -> Result<Arc<Namespace>, Status> {
-    controller.namespace(nsid).filter(|one| one.reservations.is_some()).ok_or(Status::INVALID_FIELD)
+    let namespace = controller.namespace(nsid).filter(|one| one.reservations.is_some());
+    let namespace = namespace.ok_or(Status::INVALID_FIELD)?;
+    controller.path_to(&namespace).map(|()| namespace)
 }

@@ -129,7 +129,8 @@ fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identif
     let info = &namespace.info;
     let mut id = identify::Namespace::default();
     id.nsze.set(namespace.blocks());
-    (id.ncap, id.nuse) = (id.nsze, id.nsze);
+    id.ncap = id.nsze;
+    id.nuse.set(controller.path_to(namespace).map_or(0, |()| namespace.blocks()));
     id.nsfeat = PREFERRED_SIZES;
     id.nmic = SHARED;
     id.dlfeat = READS_ZEROS_AND_DEAC;

@@ -130,6 +130,9 @@ fn ana(controller: &Controller, groups_only: bool) -> Vec<u8> {
         group.state = controller.ana_state(id) as u8;
         page.extend([group.as_bytes(), members.as_bytes()].concat());
     }
+    // Hosts work the largest size out from Identify, and may read all of it in pieces.
+    let most = controller.subsystem.max_namespaces as usize;
+    page.resize(size_of::<AnaHeader>() + most * (size_of::<AnaGroup>() + size_of::<U32>()), 0);
     page
 }
 

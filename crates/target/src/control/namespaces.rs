@@ -1,5 +1,6 @@
 //! Control calls about namespaces.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -67,7 +68,13 @@ impl Target {
             reservations: (!options.disable_reservations).then(|| Arc::new(keeper)),
             counters: self.shared.groups.iter().map(|_| Counters::default()).collect(),
             throttle: Throttle::default(),
-            policy: Policy { hosts: options.hosts.clone(), removed: false, reservations }.into(),
+            policy: Policy {
+                hosts: options.hosts.clone(),
+                removed: false,
+                reservations,
+                coming: None,
+            }
+            .into(),
         };
         if state.has_identifier_of(&namespace) {
             return Err(Error::Exists(format!(
@@ -113,29 +120,28 @@ impl Target {
         Ok(())
     }
 
-    /// Shows or hides, for one host, a namespace that was added with [`NamespaceOptions::hosts`].
-    pub fn show_namespace(
+    /// Changes who sees a namespace that was added with [`NamespaceOptions::hosts`]. On return,
+    /// nothing is in flight for those who no longer do.
+    pub fn set_namespace_hosts(
         &self,
         nqn: &str,
         nsid: u32,
-        host_nqn: &str,
-        visible: bool,
+        hosts: &BTreeSet<String>,
     ) -> Result<(), Error> {
-        check_name("host", host_nqn)?;
+        hosts.iter().try_for_each(|host| check_name("host", host))?;
         let (subsystem, namespace) = self.namespace(nqn, nsid)?;
-        let changed = match &mut namespace.policy().hosts {
-            Some(hosts) if visible => hosts.insert(host_nqn.to_owned()),
-            Some(hosts) => hosts.remove(host_nqn),
-            None => {
-                return Err(Error::Invalid(format!(
-                    "every host sees namespace {nsid} of {nqn:?}; add it again with a list of hosts"
-                )));
-            }
-        };
-        if changed {
-            self.shared.refresh(&[namespace]);
-            self.shared.announce(&subsystem, Notice::Namespace(nsid), |to| to.host_nqn == host_nqn);
-        }
+        let old =
+            namespace.policy().hosts.as_mut().map(|old| std::mem::replace(old, hosts.clone()));
+        let old = old.ok_or_else(|| {
+            Error::Invalid(format!(
+                "every host sees namespace {nsid} of {nqn:?}; add it again with a list of hosts"
+            ))
+        })?;
+        subsystem.state().ana_changes += 1;
+        self.shared.refresh(&[namespace]);
+        self.shared.announce(&subsystem, Notice::Namespace(nsid), |to| {
+            old.contains(&to.host_nqn) != hosts.contains(&to.host_nqn)
+        });
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use longbus_wire::fabrics::{DISCOVERY_NQN, MAX_NQN_BYTES};
 
 use super::ports::no_listener;
 use crate::model::{Barrier, CONTROLLER_IDS, Config, Controller, Driver, Notice, Subsystem, lock};
-use crate::{AnaState, AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
+use crate::{AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
 
 impl Target {
     /// Refuses a `name` that no host or subsystem can have. `kind` is the error's word for it.
@@ -50,14 +50,25 @@ impl Target {
 
     /// Lets hosts reach a subsystem at an address that is [listened on](Self::listen).
     pub fn add_listener(&self, nqn: &str, address: &Address) -> Result<(), Error> {
+        self.add_listener_with(nqn, address, &AnaStates::default())
+    }
+
+    /// As [`add_listener`](Self::add_listener), with the states that the very first host finds.
+    pub fn add_listener_with(
+        &self,
+        nqn: &str,
+        address: &Address,
+        states: &AnaStates,
+    ) -> Result<(), Error> {
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
+        subsystem.check_ana_states(states)?;
         let driver = &config.ports.get(address).ok_or_else(|| no_listener(address))?.driver;
         if subsystem.state().listeners.contains_key(address) {
             return Err(Error::Exists(format!("listener on {address} for {nqn:?}")));
         }
         driver.transport.check_listener(nqn, address.socket).map_err(vetoed(driver))?;
-        subsystem.state().listeners.insert(address.clone(), AnaStates::default());
+        subsystem.state().listeners.insert(address.clone(), states.clone());
         drop(config);
         self.shared.discovery_changed();
         Ok(())
@@ -80,29 +91,22 @@ impl Target {
         Ok(())
     }
 
-    /// Sets how good a path a listener is to one ANA group, or to all. On return, nothing is in
-    /// flight on a path that has become inaccessible.
-    pub fn set_ana_state(
+    /// Sets how good a path a listener is to each ANA group. On return, nothing is in flight on a
+    /// path that has become inaccessible.
+    pub fn set_ana_states(
         &self,
         nqn: &str,
         address: &Address,
-        group: Option<u32>,
-        new: AnaState,
+        new: &AnaStates,
     ) -> Result<(), Error> {
         let subsystem = self.subsystem(nqn)?;
-        if !subsystem.ana_reporting {
-            return Err(Error::Invalid(format!(
-                "{nqn:?} does not report ANA; create it with ANA reporting"
-            )));
-        }
-        group.map_or(Ok(()), |group| subsystem.check_identifier("ANA group", group))?;
+        subsystem.check_ana_states(new)?;
         let mut state = subsystem.state();
         let states = state.listeners.get_mut(address);
         let states =
             states.ok_or_else(|| Error::NotFound(format!("listener on {address} for {nqn:?}")))?;
-        match group {
-            Some(group) => drop(states.groups.insert(group, new)),
-            None => *states = AnaStates { default: new, ..AnaStates::default() },
+        if mem::replace(states, new.clone()) == *new {
+            return Ok(());
         }
         drop(state);
         self.shared.refresh(&subsystem.ana_changed());

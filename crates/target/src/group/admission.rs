@@ -101,6 +101,8 @@ impl Core {
             }
             true
         });
+        // The first half of a fused pair sets its second going, which may have come to wait.
+        waiting.append(&mut self.admission.waiting);
         self.admission.waiting = waiting;
         admitted
     }

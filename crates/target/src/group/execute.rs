@@ -148,7 +148,7 @@ impl Core {
     #[inline]
     fn next_work(&mut self, id: RequestId) -> Result<Option<Work>, Status> {
         let slot = &mut self.slots[id];
-        slot.doom.map_or(Ok(()), Err)?;
+        slot.doom.filter(|_| !slot.has_only_to_flush()).map_or(Ok(()), Err)?;
         let Some(key) = slot.view else {
             return self.bind_next_cached(id, 0).map(|found| found.then_some(FLUSH));
         };
@@ -253,6 +253,10 @@ impl Core {
             self.warn(format_args!("{kind:?} failed on {disk}: {error}"));
             return Some(Err(status_for(kind, error)));
         }
+        // A pair that may no longer write fails as a whole.
+        if let Some(status) = slot.doom.filter(|_| slot.partner.is_some()) {
+            return Some(Err(status));
+        }
         match slot.step {
             Step::Range(_) if slot.durable => slot.step = Step::Flush,
             Step::Staged(phase) => return self.advance_staged(id, key, phase),
@@ -285,6 +289,11 @@ impl Core {
 }
 
 impl super::slots::Slot {
+    /// Its change has been made, so a status that says otherwise would be false.
+    pub(super) fn has_only_to_flush(&self) -> bool {
+        self.started && self.step == Step::Flush
+    }
+
     /// The buffers that go to the backend with an operation of this kind.
     #[inline]
     fn buffers_for(&mut self, kind: OpKind) -> Option<&mut Buffers> {

@@ -42,14 +42,14 @@ impl Core {
                 if !self.is_pending(first) {
                     return Err(Status::FUSED_PARTNER_FAILED);
                 }
-                (self.slots[first].partner, self.slots[id].partner) = (Some(id), Some(first));
                 let range = |of: &Command| (of.nsid, of.slba(), of.block_count());
                 let alike = range(&self.slots[first].command) == range(&command);
-                if alike && command.opcode == nvm::WRITE {
-                    Ok(())
-                } else {
-                    Err(Status::INVALID_FIELD)
+                if !alike || command.opcode != nvm::WRITE {
+                    self.cancel(first, Status::INVALID_FIELD);
+                    return Err(Status::INVALID_FIELD);
                 }
+                (self.slots[first].partner, self.slots[id].partner) = (Some(id), Some(first));
+                Ok(())
             }
             _ => Err(Status::INVALID_FIELD),
         }
@@ -116,6 +116,7 @@ impl Core {
         barrier: &Barrier,
     ) {
         let Some(key) = self.views.find(namespace) else { return };
+        self.io.publish();
         for id in self.users_of(key) {
             let slot = &mut self.slots[id];
             let under_way = slot.stage == Stage::Executing

@@ -136,7 +136,8 @@ impl Core {
         }
         let slot = &mut self.slots[id];
         slot.stage = Stage::Received;
-        if let Some(status) = slot.doom {
+        // Data that went into a lease is on the disk already.
+        if let Some(status) = slot.doom.filter(|_| slot.lease.is_none()) {
             return self.complete(id, Err(status));
         }
         if let Some(lease) = &slot.lease {

@@ -157,6 +157,7 @@ impl Core {
     /// Those that are in its backend hold `barrier`.
     pub(super) fn refresh(&mut self, namespace: &Arc<Namespace>, barrier: &Barrier) {
         let Some(key) = self.views.find(namespace) else { return };
+        self.io.publish();
         self.views[key].blocks = namespace.blocks();
         for (_, queue) in &mut self.queues {
             queue.grants.retain(|grant| grant.view != key);
@@ -186,7 +187,7 @@ impl Core {
         for id in self.users_of(key) {
             let controller = self.queue(self.slots[id].queue).controller.as_ref();
             if controller.is_some_and(|of| hosts.contains(&of.host())) {
-                self.stop(id, Status::ABORT_REQUESTED, barrier);
+                self.stop(id, Status::new(0, 0x1b), barrier);
             }
         }
     }
@@ -200,7 +201,8 @@ impl Core {
     /// Keeps a request from starting another operation.
     fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
         let between_operations = |slot: &Slot| {
-            slot.stage == Stage::Blocked || slot.stage == Stage::AwaitingOthers && slot.started
+            slot.stage == Stage::Blocked && !slot.has_only_to_flush()
+                || slot.stage == Stage::AwaitingOthers && slot.started
         };
         if !self.cancel(id, status) && between_operations(&self.slots[id]) {
             self.complete(id, Err(status));
@@ -209,8 +211,8 @@ impl Core {
         match slot.stage {
             // A lease keeps its own memory alive, so a slow host holds nothing up.
             Stage::Responding if slot.lease.is_none() => self.unbind(id),
-            Stage::Executing | Stage::Fetching if slot.view.is_some() => {
-                slot.doom = Some(status);
+            Stage::Executing | Stage::Fetching | Stage::Blocked if slot.view.is_some() => {
+                slot.doom.get_or_insert(status);
                 slot.barriers.push(barrier.clone());
             }
             _ => {}

@@ -265,6 +265,8 @@ impl Events {
             (entry.count, entry.kind, entry.nsid) =
                 (self.notification_count.into(), kind, nsid.into());
             self.notifications.push_back(entry);
+        } else if let Some(last) = self.notifications.back_mut() {
+            last.count.set(self.notification_count);
         }
         Self::RESERVATION
     }

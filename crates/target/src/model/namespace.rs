@@ -43,6 +43,9 @@ pub(crate) struct Policy {
     /// Its subsystem no longer has it.
     pub removed: bool,
     pub reservations: Reservations,
+    /// Those that will be in force when the hosts that they fence have drained. Until then, a
+    /// command has to be allowed by both.
+    pub coming: Option<Reservations>,
 }
 
 impl Namespace {

@@ -29,6 +29,8 @@ pub(crate) struct Keeper {
     record: Option<Arc<dyn Record>>,
     /// The first is being made.
     jobs: Mutex<VecDeque<Job>>,
+    /// Held while a change, ours or another server's, is put in force.
+    enforcing: Mutex<()>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +47,7 @@ impl Keeper {
         record: Option<Arc<dyn Record>>,
         namespace: Uuid,
     ) -> io::Result<(Self, Reservations)> {
-        let keeper = Self { record, jobs: Mutex::default() };
+        let keeper = Self { record, jobs: Mutex::default(), enforcing: Mutex::default() };
         let stored = keeper.record.as_ref().map_or(Ok(Vec::new()), |record| record.load())?;
         let stored = Reservations::decode(&stored, namespace)?;
         let kept = stored.persist || keeper.is_shared();
@@ -107,7 +109,7 @@ impl Reserved {
     /// Works out the new state, and makes it durable if it has to be.
     fn store(&self, keeper: &Keeper, job: &Job) -> Result<Reservations, Status> {
         let (uuid, known) = (self.namespace.uuid, self.namespace.policy().reservations.clone());
-        let after = |old: &Reservations| old.after(job.host, job.change, keeper.can_persist());
+        let after = |old: &Reservations| old.after(job.host, job.change);
         let mut new = after(&known);
         let stored = match &keeper.record {
             Some(record) if record.is_shared() => record.update(&mut |stored| {
@@ -127,18 +129,19 @@ impl Reserved {
         new
     }
 
-    /// Puts `new` in force, and returns when nothing that it forbids is left in the backend.
+    /// Puts `new` in force, and returns when nothing that it forbids is left in the backend. Only
+    /// then does any host gain a right or see the change, so a new holder is never overwritten.
     fn enforce(&self, new: Reservations) {
         let Self { shared, subsystem, namespace } = self;
-        let mut policy = namespace.policy();
-        let old = policy.reservations.clone();
+        let _alone = namespace.reservations.as_ref().map(|keeper| lock(&keeper.enforcing));
+        let old = namespace.policy().reservations.clone();
         // Another server's change and our own may be heard of in either order.
-        let notices = if new.supersedes(&old) { new.notices(&old) } else { Vec::new() };
-        let aborted = new.aborted(&notices);
-        if new.supersedes(&old) {
-            policy.reservations = new;
+        if !new.supersedes(&old) {
+            return;
         }
-        drop(policy);
+        let notices = new.notices(&old);
+        let aborted = new.aborted(&notices);
+        namespace.policy().coming = Some(new.clone());
         Barrier::wait(|barrier| {
             if !aborted.is_empty() {
                 shared.broadcast(|| {
@@ -147,9 +150,14 @@ impl Reserved {
             }
             shared.start_refresh(std::slice::from_ref(namespace), barrier);
         });
+        let mut policy = namespace.policy();
+        (policy.reservations, policy.coming) = (new, None);
+        drop(policy);
+        shared.refresh(std::slice::from_ref(namespace));
         for (host, kind) in notices {
-            let notice = Notice::Reservation(namespace.nsid, kind);
-            shared.announce(subsystem, notice, |to| to.host() == host);
+            shared.announce(subsystem, Notice::Reservation(namespace.nsid, kind), |to| {
+                to.host() == host && namespace.is_visible_to(&to.host_nqn)
+            });
         }
     }
 }
@@ -202,6 +210,14 @@ impl Core {
         let controller = self.queue(self.slots[id].queue).controller.clone();
         let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
         let keeper = namespace.reservations.clone().ok_or(Status::INVALID_FIELD)?;
+        if change.asks_to_persist() && !keeper.can_persist() {
+            self.warn(format_args!(
+                "host {:?} wants the reservations of namespace {} to persist; give them a file or \
+                 a state folder",
+                controller.host_nqn, namespace.nsid
+            ));
+            return Err(Status::INVALID_FIELD);
+        }
         let mut jobs = lock(&keeper.jobs);
         if jobs.len() >= MAX_WAITING {
             return Err(Status::NAMESPACE_NOT_READY);

@@ -51,17 +51,22 @@ impl Controller {
         state.listeners.get(&self.port.address).map(|states| states.of(group)).unwrap_or_default()
     }
 
+    /// Fails if this controller's listener does not reach the namespace.
+    pub(crate) fn path_to(&self, namespace: &Namespace) -> Result<(), Status> {
+        let state = self.subsystem.ana_reporting.then(|| self.ana_state(namespace.ana_group));
+        state.and_then(AnaState::refusal).map_or(Ok(()), Err)
+    }
+
     pub(crate) fn rights(&self, namespace: &Arc<Namespace>) -> Rights {
         if !self.namespace(namespace.nsid).is_some_and(|now| Arc::ptr_eq(&now, namespace)) {
             return Rights([Err(Status::INVALID_NAMESPACE); 4]);
         }
-        let state = self.subsystem.ana_reporting.then(|| self.ana_state(namespace.ana_group));
-        let path = state.and_then(AnaState::refusal).map_or(Ok(()), Err);
-        let reservations = &namespace.policy().reservations;
+        let (path, policy) = (self.path_to(namespace), namespace.policy());
+        let both = || policy.coming.iter().chain([&policy.reservations]);
         let unless_reserved =
             |may: bool| path.and(may.then_some(()).ok_or(Status::RESERVATION_CONFLICT));
-        let (read, write) =
-            (reservations.may_read(self.host()), reservations.may_write(self.host()));
+        let read = both().all(|reservations| reservations.may_read(self.host()));
+        let write = both().all(|reservations| reservations.may_write(self.host()));
         Rights([Ok(()), path, unless_reserved(read), unless_reserved(write)])
     }
 }

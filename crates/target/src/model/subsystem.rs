@@ -87,6 +87,16 @@ impl Subsystem {
         }
     }
 
+    pub fn check_ana_states(&self, states: &AnaStates) -> Result<(), Error> {
+        if !self.ana_reporting && *states != AnaStates::default() {
+            return Err(Error::Invalid(format!(
+                "{:?} does not report ANA; create it with ana_reporting",
+                self.nqn
+            )));
+        }
+        states.groups.keys().try_for_each(|&group| self.check_identifier("ANA group", group))
+    }
+
     /// Notes a change to the ANA log. Returns the namespaces, to be refreshed.
     pub fn ana_changed(&self) -> Vec<Arc<Namespace>> {
         let mut state = self.state();

@@ -94,6 +94,10 @@ impl Change {
         Ok(Self { kind, current_key, other_key: keys.other.get(), rtype, persist })
     }
 
+    pub fn asks_to_persist(&self) -> bool {
+        self.persist == Some(true)
+    }
+
     pub fn persistence(persist: bool) -> Self {
         let kind = Kind::SetPersistence;
         Self { kind, current_key: None, other_key: 0, rtype: 0, persist: Some(persist) }
@@ -180,13 +184,10 @@ impl Reservations {
     }
 
     /// The state after `host` has made `change`.
-    pub fn after(&self, host: Uuid, change: Change, can_persist: bool) -> Result<Self, Status> {
+    pub fn after(&self, host: Uuid, change: Change) -> Result<Self, Status> {
         // Hosts without an identifier could not be told apart.
         if host.is_nil() {
             return Err(Status::COMMAND_SEQUENCE_ERROR);
-        }
-        if change.persist == Some(true) && !can_persist {
-            return Err(Status::INVALID_FIELD);
         }
         let key = self.registrants.get(&host).copied();
         let allowed = match (change.kind, change.current_key) {
@@ -216,13 +217,7 @@ impl Reservations {
                     return Err(Status::CAPACITY_EXCEEDED);
                 }
             }
-            Kind::Unregister => {
-                self.registrants.remove(&host);
-                let nobody_left = self.registrants.is_empty();
-                self.held.take_if(|held| {
-                    if held.is_held_by_all() { nobody_left } else { held.holder == host }
-                });
-            }
+            Kind::Unregister => self.unregister(|other, _| other == host),
             Kind::Acquire => {
                 self.held.get_or_insert(Held::new(change.rtype, host)?);
                 if !self.is_holder(host) || self.rtype() != change.rtype {
@@ -247,13 +242,23 @@ impl Reservations {
             || holder.is_some_and(|held| self.registrants.get(&held.holder) == Some(&victim))
         {
             self.held = Some(Held::new(change.rtype, host)?);
+            self.unregister(|other, key| other != host && (everybody || key == victim));
         } else if victim == 0 && holder.is_some() {
             return Err(Status::INVALID_FIELD);
         } else if self.registrants.values().all(|&key| key != victim) {
             return Err(CONFLICT);
+        } else {
+            self.unregister(|_, key| key == victim);
         }
-        self.registrants.retain(|&other, key| other == host || !(everybody || *key == victim));
         Ok(())
+    }
+
+    /// Removes the hosts `chosen` by identifier and key, and a reservation that only they held.
+    fn unregister(&mut self, chosen: impl Fn(Uuid, u64) -> bool) {
+        self.registrants.retain(|&host, key| !chosen(host, *key));
+        if !self.registrants.keys().any(|&host| self.is_holder(host)) {
+            self.held = None;
+        }
     }
 
     /// Which hosts are told what of the step from `old` to this state.
