@@ -1,7 +1,7 @@
 //! Blocking reads and writes of any length.
 
-use longbus_wire::Command;
 use longbus_wire::opcode::nvm;
+use longbus_wire::{Command, Status};
 
 use crate::{Data, Error, Namespace, Queue, Result};
 
@@ -29,6 +29,36 @@ impl Queue {
             block += u64::from(command.block_count());
         }
         Ok(())
+    }
+
+    /// Replaces `expected` by `new` at block `first`, with a fused pair. Returns false, having
+    /// written nothing, if the blocks held something else.
+    ///
+    /// It is atomic up to the size that the controller states (ACWU).
+    pub fn compare_and_write(
+        &mut self,
+        namespace: &Namespace,
+        first: u64,
+        expected: &[u8],
+        new: &[u8],
+    ) -> Result<bool> {
+        if expected.len() != new.len() {
+            return Err(Error::Argument("the expected and the new data differ in length"));
+        }
+        let mut compare = namespace.command(nvm::COMPARE, first, expected.len())?;
+        let mut write = namespace.command(nvm::WRITE, first, new.len())?;
+        compare.flags |= Command::FLAG_FUSED_FIRST;
+        write.flags |= Command::FLAG_FUSED_SECOND;
+        if self.room() < 2 {
+            return Err(Error::QueueFull);
+        }
+        let cid = self.submit(compare, Data::Out(expected.into()), 0)?;
+        let written = self.execute(write, Data::Out(new.into()))?;
+        match self.block(|slots| slots.take(cid))?.status() {
+            Status::COMPARE_FAILURE => Ok(false),
+            Status::SUCCESS | Status::FUSED_PARTNER_FAILED => written.success().map(|_| true),
+            status => Err(Error::Status(status)),
+        }
     }
 
     /// Makes every completed write to the namespace durable.

@@ -24,6 +24,7 @@
 #![forbid(unsafe_code)]
 
 mod admin;
+mod ana;
 mod authenticate;
 mod blocks;
 mod controller;
@@ -34,11 +35,13 @@ mod namespace;
 mod options;
 mod queue;
 mod rdma;
+mod reservations;
 mod slots;
 mod tcp;
 mod transport;
 
 pub use admin::Event;
+pub use ana::{AnaGroup, AnaState};
 pub use controller::Controller;
 pub use data::{Data, Done, Payload};
 pub use discovery::{DiscoveryLog, discover};
@@ -48,3 +51,4 @@ pub use longbus_wire as wire;
 pub use namespace::Namespace;
 pub use options::Options;
 pub use queue::Queue;
+pub use reservations::{Registrant, Reservation, Reserve};

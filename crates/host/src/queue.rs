@@ -172,7 +172,10 @@ impl Queue {
         self.block(|slots| slots.take(cid))
     }
 
-    fn block(&mut self, mut take: impl FnMut(&mut Slots) -> Option<Done>) -> Result<Done> {
+    pub(crate) fn block(
+        &mut self,
+        mut take: impl FnMut(&mut Slots) -> Option<Done>,
+    ) -> Result<Done> {
         let mut progress = self.send();
         loop {
             // A target may answer and hang up at once, and the answer says more.

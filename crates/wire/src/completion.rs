@@ -87,6 +87,7 @@ statuses! {
     ATOMIC_WRITE_UNIT_EXCEEDED = 0x014, "atomic write unit exceeded";
     SGL_OFFSET_INVALID = 0x016, "SGL offset invalid";
     HOST_ID_INCONSISTENT_FORMAT = 0x018, "host identifier has an inconsistent format";
+    PREEMPTED_AND_ABORTED = 0x01b, "command aborted because its host was preempted";
     NAMESPACE_WRITE_PROTECTED = 0x020, "namespace is write protected";
     TRANSIENT_TRANSPORT_ERROR = 0x022, "transient transport error";
     LBA_OUT_OF_RANGE = 0x080, "LBA out of range";

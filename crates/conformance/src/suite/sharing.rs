@@ -145,7 +145,7 @@ pub fn a_pair_in_any_state_can_be_torn_down<F: Fabric>(fabric: impl Fn() -> F) {
 pub fn nothing_of_a_fenced_host_lands_after_the_preempt<F: Fabric>(fabric: impl Fn() -> F) {
     let ways = [
         (action::PREEMPT, Status::RESERVATION_CONFLICT),
-        (action::PREEMPT_AND_ABORT, Status::new(0, 0x1b)),
+        (action::PREEMPT_AND_ABORT, Status::PREEMPTED_AND_ABORTED),
     ];
     let states = [State::Fetching, State::FetchingIntoLease, State::Blocked, State::Executing];
     for (state, (how, refusal)) in states.into_iter().flat_map(|it| ways.map(|way| (it, way))) {

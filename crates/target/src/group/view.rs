@@ -187,7 +187,7 @@ impl Core {
         for id in self.users_of(key) {
             let controller = self.queue(self.slots[id].queue).controller.as_ref();
             if controller.is_some_and(|of| hosts.contains(&of.host())) {
-                self.stop(id, Status::new(0, 0x1b), barrier);
+                self.stop(id, Status::PREEMPTED_AND_ABORTED, barrier);
             }
         }
     }

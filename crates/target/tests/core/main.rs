@@ -12,6 +12,7 @@ mod handlers;
 mod identify;
 mod logs;
 mod protection;
+mod race;
 mod reservations;
 
 use std::sync::Arc;
