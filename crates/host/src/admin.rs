@@ -87,7 +87,8 @@ impl Admin {
             }
             longest = longest.min(*due - now);
         }
-        let mut progress = self.queue.turn(longest);
+        // Only a socket becomes writable, so no sleep may come before the sending.
+        let mut progress = self.queue.send().and_then(|()| self.queue.turn(longest));
         while let Some(done) = self.queue.pop() {
             match done.tag {
                 CALL => self.answer = Some(done),

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,10 +19,13 @@ use crate::options::{Choice, ListenerOptions, Options};
 const MAX_LANES: usize = 256;
 
 pub(crate) struct Listener {
-    inner: verbs::Listener,
+    /// The adapter keeps the pool registered between connections. Both go with their device, whose
+    /// removal may wait for that.
+    open: Option<(verbs::Listener, Arc<Adapter>)>,
+    descriptor: OwnedFd,
+    address: SocketAddr,
+    provider: Choice,
     options: Options,
-    /// Keeps the pool registered between connections.
-    adapter: Option<Arc<Adapter>>,
 }
 
 impl Listener {
@@ -42,31 +45,37 @@ impl Listener {
         settings.engine.lanes = adapters.groups.min(MAX_LANES);
         let device = Device::open(at.ip(), &settings)?;
         // Pinning the pool is slow and can fail, so it is better done now than on an I/O thread.
-        let adapter = Some(adapters.get(&device)?);
-        Ok(Self { inner: device.listen(at.port(), verbs::Transport::Rc)?, options, adapter })
+        let adapter = adapters.get(&device)?;
+        let inner = device.listen(at.port(), verbs::Transport::Rc)?;
+        Ok(Self {
+            descriptor: inner.as_fd().try_clone_to_owned()?,
+            address: inner.local_address(),
+            provider: if adapter.is_engine() { Choice::Engine } else { Choice::Hardware },
+            open: Some((inner, adapter)),
+            options,
+        })
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inner.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
 impl transport::Listener for Listener {
     fn address(&self) -> SocketAddr {
-        self.inner.local_address()
+        self.address
     }
 
     fn options(&self) -> Value {
-        let is_engine = self.inner.provider() == Provider::Engine;
-        let provider = Some(if is_engine { Choice::Engine } else { Choice::Hardware });
-        json!(ListenerOptions { provider })
+        json!(ListenerOptions { provider: Some(self.provider) })
     }
 
     fn accept(&mut self) -> io::Result<Option<Connection>> {
-        let request = self.inner.try_request().inspect_err(|error| {
-            self.adapter.take_if(|_| *error == verbs::Error::DeviceRemoved);
+        let Some((inner, _)) = &self.open else { return Ok(None) };
+        let request = inner.try_request().inspect_err(|error| {
+            self.open.take_if(|_| *error == verbs::Error::DeviceRemoved);
         });
         let Some(request) = request? else { return Ok(None) };
         let (peer, local) = (request.peer_address(), request.local_address());
