@@ -12,7 +12,7 @@ const MAX_BURST_BYTES: usize = 65_507;
 const MAX_BURST_PACKETS: u16 = 64;
 /// A batch is full at the first burst that starts after this much: little enough to stay in the
 /// CPU's cache, and to let the receiver start while the sender goes on.
-const ENOUGH_BYTES: usize = 64 << 10;
+const ENOUGH_BYTES: usize = 128 << 10;
 const CAPACITY_BYTES: usize = ENOUGH_BYTES + MAX_BURST_BYTES + 2 * MAX_PACKET_BYTES;
 
 /// Packets for one queue pair, all of one length but the last, which may be shorter.

@@ -56,7 +56,7 @@ impl Recovery {
     }
 
     #[inline]
-    fn restart(&mut self, attributes: &Attributes, now: Instant) {
+    pub(super) fn restart(&mut self, attributes: &Attributes, now: Instant) {
         let code = attributes.ack_timeout;
         let timeout = Duration::from_nanos(4096 << code.max(SHORTEST_TIMEOUT_CODE));
         self.probe_at = Some(now + self.window.probe_delay());

@@ -120,6 +120,8 @@ pub(super) struct Requester {
     fetches: VecDeque<u64>,
     /// Packets sent since one asked for an ACK.
     unasked: u64,
+    /// The packet after the furthest that asked for one.
+    asked: u64,
     recovery: Recovery,
 }
 
@@ -137,6 +139,7 @@ impl Requester {
             next: 0,
             fetches: VecDeque::new(),
             unasked: 0,
+            asked: 0,
             recovery: Recovery::new(&Attributes::default()),
         }
     }
@@ -190,9 +193,28 @@ impl Requester {
         if !local && request.failure.is_none() {
             request.end += u64::from(attributes.packets(request.len));
         }
+        if self.cursor == self.end && self.needs_earlier_acks(&request) {
+            self.ask_again();
+        }
         self.end = request.end;
         self.queue.push_back(request);
         Ok(())
+    }
+
+    /// Whether a request at the cursor would wait for packets that asked for no ACK.
+    #[inline]
+    fn needs_earlier_acks(&self, request: &Request) -> bool {
+        let unasked = self.cursor.saturating_sub(self.asked.max(self.acked));
+        unasked > 0
+            && (request.first == request.end
+                || unasked + self.packets_at_cursor(request) > self.recovery.window.size())
+    }
+
+    /// Steps back over the last packet, which asked for no ACK, so that a copy of it can.
+    #[cold]
+    fn ask_again(&mut self) {
+        self.cursor -= 1;
+        self.next = self.queue.partition_point(|request| request.end <= self.cursor);
     }
 
     #[inline]
@@ -261,13 +283,16 @@ impl Requester {
         let ends = self.cursor + count == request.end;
         let (offset, len) = request.span(self.cursor, count, attributes.mtu);
         let (route, mut header) = headers(settings, request, self.cursor, offset, len, ends);
+        let (sequence, fresh) = (self.cursor, self.cursor >= self.sent);
+        let awaits_ack = self.acked < self.asked;
         outlet.pacer.spend();
         header.ack_request = header.reliable
             && (fetches
                 || outlet.pacer.paused_until().is_some()
                 || in_flight + 1 >= window
                 || self.unasked + 1 >= window / 4
-                || ends && self.wants_ack(request));
+                || !fresh && (!awaits_ack || sequence + 1 == self.asked)
+                || ends && self.wants_ack(request, in_flight >= window / 2));
         let (offset, len) = (offset as usize, if fetches { 0 } else { len as usize });
         outlet.batch.push_with(&route, &header, len, |into| {
             if request.inline {
@@ -278,12 +303,18 @@ impl Requester {
             cx.keys.list(config.domain, segments).gather(cx.host, offset, into)
         })?;
 
-        let (sequence, fresh) = (self.cursor, self.cursor >= self.sent);
         cx.counters.retransmitted += u64::from(!fresh);
         self.cursor += count;
         self.sent = self.sent.max(self.cursor);
         self.next += usize::from(ends);
         self.unasked = if header.ack_request { 0 } else { self.unasked + 1 };
+        if header.ack_request {
+            self.asked = self.asked.max(self.cursor);
+            if !awaits_ack {
+                // The peer owed no answer until now.
+                self.recovery.restart(attributes, now);
+            }
+        }
         if fetches {
             self.fetches.push_back(self.cursor);
         }
@@ -306,11 +337,17 @@ impl Requester {
         (piece - (self.cursor - request.first) % piece).min(request.end - self.cursor)
     }
 
-    /// Whether the last packet of the request at the cursor should ask for an ACK.
+    /// Whether the last packet of the request at the cursor should ask for an ACK. Nobody waits
+    /// for an unsignalled request, unless the next one does. In a `deep` pipeline, signalled
+    /// requests that follow each other share an ACK.
     #[inline]
-    fn wants_ack(&self, request: &Request) -> bool {
-        request.flags.contains(SendFlags::SIGNALLED)
-            || !self.queue.get(self.next + 1).is_some_and(Request::streams)
+    fn wants_ack(&self, request: &Request, deep: bool) -> bool {
+        let signalled = |request: &Request| request.flags.contains(SendFlags::SIGNALLED);
+        match self.queue.get(self.next + 1) {
+            Some(next) if !next.streams() => true,
+            Some(next) if deep && signalled(next) => false,
+            _ => signalled(request),
+        }
     }
 
     /// Completes the requests at the head of the queue that are done.
@@ -361,6 +398,13 @@ impl Requester {
         attributes: &Attributes,
         now: Instant,
     ) -> Result<(), Fault> {
+        let unasked = self.asked <= self.acked && self.acked < self.cursor;
+        if unasked && self.deadline().is_some_and(|deadline| deadline <= now) {
+            // This silence is no sign of loss.
+            self.ask_again();
+            self.recovery.restart(attributes, now);
+            return Ok(());
+        }
         let silent = self.recovery.handle_timeout(attributes, now);
         if silent.map_err(|failure| Fault::Request(0, failure))? {
             counters.timeouts += 1;

@@ -187,8 +187,8 @@ fn a_dead_peer_ends_in_a_timeout_with_every_request_given_back() {
     net.sides[0].post_receive(QP, 13, &[]).unwrap();
     let flushed = [1, 2, 10, 11, 12, 3, 13].map(|id| (id, Err(Flushed)));
     assert_eq!(net.outcomes(0), [&[(0, Err(RetriesExceeded))], &flushed[..]].concat());
-    // Four times 4.096 µs × 2^14.
-    assert_eq!((net.now - start).as_millis(), 268);
+    // The pause before unsignalled sends ask for an ACK, then four times 4.096 µs × 2^14.
+    assert_eq!((net.now - start).as_millis(), 15 + 268);
     assert_eq!(net.sides[0].query(QP).unwrap().0, State::Error);
 }
 

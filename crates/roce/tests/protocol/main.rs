@@ -1,5 +1,6 @@
 //! The protocol, against captured packets and on a simulated network with a virtual clock.
 
+mod acks;
 mod captures;
 mod connections;
 mod faults;

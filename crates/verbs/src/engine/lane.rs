@@ -30,7 +30,7 @@ const SPINNING_POLLS: u64 = 16;
 /// How soon a link that had no room is tried again.
 const BLOCKED_PAUSE: Duration = Duration::from_micros(200);
 /// Sending gives way to receiving after this many batches.
-const BATCHES_PER_TURN: usize = 32;
+const BATCHES_PER_TURN: usize = 16;
 
 /// What the lane's lock guards.
 pub struct Core {
