@@ -148,7 +148,7 @@ fn a_caller_driven_engine_moves_only_when_polled_and_says_when_to() {
     let mut near = End::new(&device(|_| {}), 64);
     let mut far = End::new(&device(|engine| engine.progress = Progress::Caller), 64);
     near.join(&far);
-    assert_eq!(far.queue.deadline(), None);
+    assert_eq!((far.queue.arm(Filter::Any), far.queue.deadline()), (Ok(true), None));
     near.post_write(far.memory.remote());
     assert_eq!(near.queue.wait(&mut near.done, Duration::from_millis(50)), Err(Error::TimedOut));
     let mut fds = [rustix::event::PollFd::new(&far.queue, rustix::event::PollFlags::IN)];

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use longbus_roce::{self as roce, Adapter, Refusal, Segment};
@@ -23,6 +24,12 @@ pub struct CompletionQueue {
     signal: Arc<Signal>,
     /// The signal and the lane's link together, when the caller drives the lane.
     either: Option<OwnedFd>,
+    /// The link joins `either` at the first `arm`: a watched socket costs more for each packet.
+    watches_link: AtomicBool,
+}
+
+fn watch(either: &OwnedFd, fd: impl AsFd) -> rustix::io::Result<()> {
+    epoll::add(either, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)
 }
 
 impl CompletionQueue {
@@ -30,15 +37,12 @@ impl CompletionQueue {
         let (handle, signal) = (next_handle() as usize, Arc::new(Signal::new()?));
         let combine = || {
             let either = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-            for fd in [signal.as_fd(), lane.descriptor.as_fd()] {
-                epoll::add(&either, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-            }
-            Ok::<_, rustix::io::Errno>(either)
+            watch(&either, &signal).map(|()| either)
         };
         let either = (lane.progress != Progress::Background).then(combine).transpose();
         let either = either.map_err(Error::system("epoll"))?;
         let ring = lane.with(|core| core.adapter.host().add_ring(handle, capacity, signal.clone()));
-        Ok(Self { lane, ring, handle, capacity, signal, either })
+        Ok(Self { lane, ring, handle, capacity, signal, either, watches_link: false.into() })
     }
 }
 
@@ -68,6 +72,12 @@ impl provider::CompletionQueue for CompletionQueue {
     }
 
     fn arm(&self, filter: Filter) -> Result<()> {
+        if let Some(either) = &self.either
+            && !self.watches_link.load(Relaxed)
+        {
+            watch(either, &self.lane.descriptor).map_err(Error::system("epoll"))?;
+            self.watches_link.store(true, Relaxed);
+        }
         self.lane.arm(self.ring, filter);
         Ok(())
     }
