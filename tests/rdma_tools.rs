@@ -118,3 +118,16 @@ fn bench_runs_and_verifies_every_test() {
     assert_eq!(run("--test latency --no-offload")["size_bytes"], 64);
     assert_eq!(server.finish().0, json!({ "clients": 7, "failed": 0 }));
 }
+
+/// Class 3 is the mark of congestion, which the server answers only if it is in the IP header.
+#[test]
+fn the_traffic_class_marks_the_packets() {
+    let server = Server::start("bench --sleep --clients 2");
+    let notices = [0x68, 3].map(|class| {
+        let flags = format!("--sleep --seconds 0.01 --size 1 --depth 1 --traffic-class {class}");
+        let report = report(&format!("bench {} {flags}", server.address));
+        report["counters"]["congestion_notices"].as_u64().unwrap() > 0
+    });
+    assert_eq!(notices, [false, true]);
+    fails(&format!("ping --listen {} --traffic-class 8", server.address), "cannot be used with");
+}

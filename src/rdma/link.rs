@@ -33,8 +33,8 @@ pub struct Endpoint {
     /// What carries the traffic; auto is hardware that owns the address, else the engine
     #[arg(long, value_enum, default_value = "auto")]
     provider: Choice,
-    /// The IP traffic class (DSCP and ECN)
-    #[arg(long, value_name = "0-255", default_value_t = 0)]
+    /// The IP traffic class (DSCP and ECN) of both directions
+    #[arg(long, value_name = "0-255", default_value_t = 0, conflicts_with = "listen")]
     traffic_class: u8,
     /// Have the engine use neither GSO nor GRO
     #[arg(long)]
