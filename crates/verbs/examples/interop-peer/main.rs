@@ -21,8 +21,8 @@ use longbus_verbs::{Completion, CompletionQueue, Device, Domain, Gid, Options, P
 
 type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
-/// Enough for a peer under emulation.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// Enough for a peer under emulation on a loaded machine.
+const PATIENCE: Duration = Duration::from_secs(90);
 /// The first PSN that we send: so close to the end that every run wraps around.
 const PSN: u32 = 0xff_fff8;
 
