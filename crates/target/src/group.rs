@@ -212,7 +212,7 @@ impl PollGroup {
             self.each_member(|group, cx| group.tick(cx));
         }
         if !self.stopping.is_empty() {
-            self.core.close_where(|_| true, None);
+            self.core.close_where(|_| true, None, None);
         }
         // The last round finds nothing, and so has passed every operation to the kernel.
         while self.deliver() | self.core.progress(now) {

@@ -6,6 +6,7 @@
 mod ana;
 mod controller;
 mod counters;
+mod departed;
 mod locks;
 mod namespace;
 pub(crate) mod protection;

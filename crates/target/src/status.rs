@@ -1,5 +1,6 @@
 //! Copies of a target's state, for those who manage it.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use longbus_block::Info;
@@ -29,6 +30,9 @@ pub struct SubsystemStatus {
     pub namespaces: Vec<NamespaceStatus>,
     /// By identifier.
     pub controllers: Vec<ControllerStatus>,
+    /// By host name: the I/O of all its controllers, past and present. Of the hosts that have none
+    /// now, it has the 1,024 that left last.
+    pub host_io: BTreeMap<String, IoTotals>,
 }
 
 /// A namespace at one moment.
@@ -105,6 +109,11 @@ impl Subsystem {
     fn status(&self) -> SubsystemStatus {
         let state = self.state();
         let reachable = |one: &Namespace| !state.unreachable.contains(&(one.ana_group, one.nsid));
+        let controllers: Vec<_> = state.controllers.values().map(|one| one.status()).collect();
+        let mut host_io = state.departed.totals();
+        for controller in &controllers {
+            *host_io.entry(controller.host_nqn.clone()).or_default() += &controller.io;
+        }
         SubsystemStatus {
             nqn: self.nqn.clone(),
             serial: self.serial.clone(),
@@ -113,7 +122,8 @@ impl Subsystem {
             hosts: state.hosts.iter().cloned().collect(),
             listeners: state.listeners.clone().into_iter().collect(),
             namespaces: state.namespaces.values().map(|one| one.status(reachable(one))).collect(),
-            controllers: state.controllers.values().map(|one| one.status()).collect(),
+            controllers,
+            host_io,
         }
     }
 }

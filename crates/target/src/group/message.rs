@@ -80,7 +80,12 @@ impl PollGroup {
             Message::Close(queue, barrier) => core.close_for(queue, barrier),
             Message::StopAccepting(port, _barrier) => self.acceptor.remove(core, &port),
             Message::ClosePort(port, barrier) => {
-                core.close_where(|queue| Arc::ptr_eq(&queue.port, &port), Some(&barrier));
+                let reason = "its listener was closed";
+                core.close_where(
+                    |queue| Arc::ptr_eq(&queue.port, &port),
+                    Some(&reason),
+                    Some(&barrier),
+                );
             }
             Message::DestroyTransport(driver, _barrier) => {
                 let in_use =

@@ -189,6 +189,18 @@ impl Core {
         }
     }
 
+    /// Closes a queue that its host has closed. Losing a whole controller so is worth a warning.
+    pub fn hung_up(&mut self, id: QueueId) {
+        let queue = self.queue(id);
+        let abrupt = queue.is_open()
+            && queue.qid == 0
+            && queue.controller.as_ref().is_some_and(|controller| {
+                let state = controller.state();
+                state.is_running() && !state.ended && !controller.subsystem.is_discovery()
+            });
+        self.close(id, abrupt.then_some(&"it hung up without a shutdown"));
+    }
+
     /// Closes a queue, if it still exists, and holds `barrier` until it has gone.
     pub(super) fn close_for(&mut self, id: QueueId, barrier: Option<Barrier>) {
         if self.find_queue(id).is_some() {
@@ -200,11 +212,13 @@ impl Core {
     pub(super) fn close_where(
         &mut self,
         chosen: impl Fn(&Queue) -> bool,
+        reason: Option<&dyn fmt::Display>,
         barrier: Option<&Barrier>,
     ) {
         let queues = self.queues.iter().filter(|(_, queue)| chosen(queue));
         for id in queues.map(|(_, queue)| queue.id).collect::<Vec<_>>() {
-            self.close_for(id, barrier.cloned());
+            self.queue_mut(id).barriers.extend(barrier.cloned());
+            self.close(id, reason);
         }
     }
 
@@ -232,7 +246,10 @@ impl Core {
             state.queues.remove(&queue.qid);
             state.past_io += &[&*queue.counters].into_iter().collect();
             if state.queues.is_empty() {
+                let subsystem = &mut *subsystem;
                 subsystem.controllers.remove(&controller.id);
+                let connected = subsystem.controllers.values().map(|one| one.host_nqn.as_str());
+                subsystem.departed.add(&controller.host_nqn, &state.past_io, connected);
             }
         }
     }

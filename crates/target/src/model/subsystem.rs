@@ -9,6 +9,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 use longbus_wire::identify::nidt;
 use uuid::Uuid;
 
+use super::departed::Departed;
 use super::{AnaStates, Controller, Namespace, lock};
 use crate::{Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
 
@@ -43,6 +44,7 @@ pub(crate) struct State {
     pub allow_any_host: bool,
     /// Each stays until its last queue has gone.
     pub controllers: BTreeMap<u16, Arc<Controller>>,
+    pub departed: Departed,
     last_controller_id: u16,
 }
 

@@ -231,7 +231,7 @@ impl Cx<'_> {
 
     /// Starts to tear down a queue that its host has closed.
     pub fn disconnect(&mut self, queue: QueueId) {
-        self.core.close(self.queue(queue).id, None);
+        self.core.hung_up(self.queue(queue).id);
     }
 
     /// Starts to tear down a queue after a fault, and logs `reason`.

@@ -1,0 +1,60 @@
+//! The I/O of controllers that have gone, so that a host's totals outlast a reconnect.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::IoTotals;
+
+/// Hosts choose their own names, so only this many absent ones are remembered.
+const MOST_ABSENT: usize = 1024;
+
+#[derive(Default)]
+pub(crate) struct Departed {
+    /// By host name, each with the number of its latest departure.
+    hosts: BTreeMap<String, (u64, IoTotals)>,
+    departures: u64,
+}
+
+impl Departed {
+    /// `connected` names the hosts that still have a controller.
+    pub fn add<'a>(&mut self, host: &str, io: &IoTotals, connected: impl Iterator<Item = &'a str>) {
+        if *io == IoTotals::default() && !self.hosts.contains_key(host) {
+            return;
+        }
+        self.departures += 1;
+        let (departure, totals) = self.hosts.entry(host.to_owned()).or_default();
+        *departure = self.departures;
+        *totals += io;
+        if self.hosts.len() > MOST_ABSENT {
+            let connected: BTreeSet<_> = connected.collect();
+            let absent = self.hosts.iter().filter(|(name, _)| !connected.contains(name.as_str()));
+            if absent.clone().count() > MOST_ABSENT
+                && let Some((oldest, _)) = absent.min_by_key(|(_, (departure, _))| departure)
+            {
+                self.hosts.remove(&oldest.clone());
+            }
+        }
+    }
+
+    pub fn totals(&self) -> BTreeMap<String, IoTotals> {
+        self.hosts.iter().map(|(host, (_, io))| (host.clone(), io.clone())).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_hosts_that_have_been_away_longest_are_forgotten() {
+        let (mut departed, io) =
+            (Departed::default(), IoTotals { errors: 1, ..Default::default() });
+        for host in (0..MOST_ABSENT + 3).chain([5]) {
+            departed.add(&host.to_string(), &io, ["0"].into_iter());
+        }
+        departed.add("idle", &IoTotals::default(), ["0"].into_iter());
+        let totals = departed.totals();
+        let errors = ["0", "1", "2", "3", "5", "idle"].map(|host| Some(totals.get(host)?.errors));
+        assert_eq!(errors, [Some(1), None, None, Some(1), Some(2), None]);
+        assert_eq!(totals.len(), MOST_ABSENT + 1);
+    }
+}
