@@ -1,6 +1,7 @@
 //! A consistent set of objects, and the commands that change it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use longbus_target::MAX_NAMESPACES;
 use longbus_wire::Address;
@@ -20,14 +21,14 @@ pub enum Command {
     Remove(Key),
 }
 
-/// It serialises as the list of its objects.
+/// It serialises as the list of its objects. Clones share their memory until one is changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Model {
-    objects: BTreeMap<Key, Object>,
+    objects: Arc<BTreeMap<Key, Object>>,
     /// For each key, the objects that need it.
-    users: BTreeMap<Key, BTreeSet<Key>>,
+    users: Arc<BTreeMap<Key, BTreeSet<Key>>>,
     /// Who has each thing that only one may have.
-    holders: BTreeMap<String, Key>,
+    holders: Arc<BTreeMap<String, Key>>,
 }
 
 /// Iterates over the objects of one kind among `$objects`.
@@ -215,24 +216,26 @@ impl Model {
 
     /// Puts an object in or takes it out, with no check and no effect on others.
     pub fn set(&mut self, key: &Key, object: Option<Object>) {
-        if let Some(old) = self.objects.remove(key) {
+        let objects = Arc::make_mut(&mut self.objects);
+        let (users, holders) = (Arc::make_mut(&mut self.users), Arc::make_mut(&mut self.holders));
+        if let Some(old) = objects.remove(key) {
             for need in old.needs() {
-                if self.users.get_mut(&need).is_some_and(|all| all.remove(key) && all.is_empty()) {
-                    self.users.remove(&need);
+                if users.get_mut(&need).is_some_and(|all| all.remove(key) && all.is_empty()) {
+                    users.remove(&need);
                 }
             }
             for thing in old.exclusive() {
-                if self.holders.get(&thing) == Some(key) {
-                    self.holders.remove(&thing);
+                if holders.get(&thing) == Some(key) {
+                    holders.remove(&thing);
                 }
             }
         }
         let Some(object) = object else { return };
         for need in object.needs() {
-            self.users.entry(need).or_default().insert(key.clone());
+            users.entry(need).or_default().insert(key.clone());
         }
-        self.holders.extend(object.exclusive().into_iter().map(|thing| (thing, key.clone())));
-        self.objects.insert(key.clone(), object);
+        holders.extend(object.exclusive().into_iter().map(|thing| (thing, key.clone())));
+        objects.insert(key.clone(), object);
     }
 }
 

@@ -103,7 +103,10 @@ impl Target {
             config.factory(name)?;
             return Err(Error::NotFound(format!("transport {name:?} yet; create it first")));
         };
-        let id = (1..=u16::MAX).find(|&id| config.ports.values().all(|port| port.id != id));
+        // Unless ports have been closed, the first that is tried is free.
+        let open = u16::try_from(config.ports.len()).unwrap_or(u16::MAX);
+        let mut ids = (open.saturating_add(1)..=u16::MAX).chain(1..=open);
+        let id = ids.find(|&id| config.ports.values().all(|port| port.id != id));
         let id = id.ok_or_else(|| Error::Invalid("there are 65,535 listeners already".into()))?;
         let listener = driver.transport.listen(address.socket, options);
         let listener =
