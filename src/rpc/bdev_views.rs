@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use longbus_target::{CommandTotals, IoTotals};
+use longbus_target::IoTotals;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
@@ -128,12 +128,11 @@ fn get_iostat(server: &Server, params: &mut Params) -> Result<Value, Error> {
 fn iostat(name: &str, io: &IoTotals) -> Value {
     let errors = compact(json!({ "failed": (io.media_errors > 0).then_some(io.media_errors) }));
     let mut stat = json!({ "name": name, "io_error": errors });
-    let none = CommandTotals::default();
     for (verb, done, totals) in [
         ("read", "read", &io.read),
         ("write", "written", &io.write),
-        ("unmap", "unmapped", &none),
-        ("copy", "copied", &none),
+        ("unmap", "unmapped", &io.deallocate),
+        ("copy", "copied", &io.copy),
     ] {
         // The histogram's buckets double, and the last has no upper limit.
         let used = || totals.histogram().filter(|(_, count)| *count > 0).map(|(limit, _)| limit);

@@ -181,8 +181,6 @@ fn get_stats(server: &Server, _: &mut Params) -> Result<Value, Error> {
         let io = own().count() - admin;
         json!({
             "name": group_name(index),
-            "admin_qpairs": admin,
-            "io_qpairs": io,
             "current_admin_qpairs": admin,
             "current_io_qpairs": io,
             "current_unassociated_qpairs": group.queues.saturating_sub(admin + io),

@@ -167,8 +167,8 @@ impl Core {
                 let count = range_count(&slot.command);
                 if done == 0 {
                     // One bad range refuses them all.
-                    (0..count)
-                        .try_for_each(|index| view.locate_range(&slot.data, index).map(drop))?;
+                    let bytes = |index| view.locate_range(&slot.data, index).map(|(_, len)| len);
+                    slot.disk_bytes = (0..count).map(bytes).sum::<Result<_, _>>()?;
                 }
                 for index in done..count {
                     let (offset_bytes, len_bytes) = view.locate_range(&slot.data, index)?;

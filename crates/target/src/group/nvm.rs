@@ -114,6 +114,7 @@ impl View {
     /// Checks a command's range and the length of its data. Returns whether it has a range.
     #[inline]
     fn measure(&self, slot: &mut Slot) -> Result<bool, Status> {
+        slot.disk_bytes = 0;
         let (command, len) = (&slot.command, slot.len as usize);
         let (fits, has_range) = match command.opcode {
             _ if matches!(slot.step, Step::Flush | Step::Reservation) => (true, false),

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use longbus_block::{LeaseEnd, OpKind};
 use longbus_wire::log::ErrorEntry;
+use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion, Direction, Status};
 
 use super::{Action, Core, Message, Stage, Step};
@@ -236,9 +237,18 @@ impl Core {
         }
         let (class, latency_ns) =
             (slot.class(), self.clock.instant_ns().saturating_sub(slot.arrived_ns));
-        let record = |counters: &Counters| match slot.completion.status().is_success() {
-            true => counters.record(class, slot.len, latency_ns),
-            false => counters.errors.add(1),
+        let record = |counters: &Counters| {
+            if !slot.completion.status().is_success() {
+                return counters.errors.add(1);
+            }
+            counters.record(class, slot.len, latency_ns);
+            match slot.command.opcode {
+                nvm::DATASET_MANAGEMENT if slot.disk_bytes > 0 => {
+                    counters.deallocate.record(slot.disk_bytes, latency_ns);
+                }
+                nvm::COPY => counters.copy.record(slot.disk_bytes, latency_ns),
+                _ => {}
+            }
         };
         record(&queue.counters);
         if let Some(key) = slot.view {

@@ -139,6 +139,7 @@ impl View {
         if slot.cursor.total == 0 {
             slot.cursor.total =
                 if copies { self.check_copy(slot)? } else { slot.command.block_count() };
+            slot.disk_bytes = u64::from(slot.cursor.total) * self.stride as u64;
         }
         let Cursor { done, range, done_in_range, .. } = slot.cursor;
         let source = self.source(slot, range)?;

@@ -16,6 +16,10 @@ pub struct IoTotals {
     pub write: CommandTotals,
     /// Every other command, such as Flush and Deallocate.
     pub other: CommandTotals,
+    /// Of those, Dataset Management that deallocates. Its bytes are the ranges'.
+    pub deallocate: CommandTotals,
+    /// Of those, Copy. Its bytes are the ones copied.
+    pub copy: CommandTotals,
     /// Commands that failed. They count nowhere else.
     pub errors: u64,
     /// Operations that the storage itself failed.
@@ -52,7 +56,7 @@ impl CommandTotals {
 
 impl AddAssign<&Self> for CommandTotals {
     fn add_assign(&mut self, other: &Self) {
-        self.bytes += other.bytes;
+        self.bytes = self.bytes.wrapping_add(other.bytes);
         self.latency += other.latency;
         self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, count)| *sum += count);
     }
@@ -63,6 +67,8 @@ impl AddAssign<&Self> for IoTotals {
         self.read += &more.read;
         self.write += &more.write;
         self.other += &more.other;
+        self.deallocate += &more.deallocate;
+        self.copy += &more.copy;
         self.errors += more.errors;
         self.media_errors += more.media_errors;
     }
@@ -73,8 +79,9 @@ impl<'a> FromIterator<&'a Counters> for IoTotals {
         let mut totals = Self::default();
         for counters in all {
             let [read, write, other] = counters.classes.each_ref().map(ClassCounters::totals);
+            let (deallocate, copy) = (counters.deallocate.totals(), counters.copy.totals());
             let (errors, media_errors) = (counters.errors.get(), counters.media_errors.get());
-            totals += &Self { read, write, other, errors, media_errors };
+            totals += &Self { read, write, other, deallocate, copy, errors, media_errors };
         }
         totals
     }
@@ -92,12 +99,14 @@ pub(crate) enum Class {
 #[repr(align(64))]
 pub(crate) struct Counters {
     classes: [ClassCounters; 3],
+    pub deallocate: ClassCounters,
+    pub copy: ClassCounters,
     pub errors: Counter,
     pub media_errors: Counter,
 }
 
 #[derive(Default)]
-struct ClassCounters {
+pub(crate) struct ClassCounters {
     bytes: Counter,
     latency_ns: Counter,
     buckets: [Counter; BUCKETS],
@@ -106,15 +115,19 @@ struct ClassCounters {
 impl Counters {
     #[inline]
     pub fn record(&self, class: Class, bytes: u32, latency_ns: u64) {
-        let counters = &self.classes[class as usize];
-        let bucket = (u64::BITS - (latency_ns / 1000).leading_zeros()) as usize;
-        counters.bytes.add(bytes.into());
-        counters.latency_ns.add(latency_ns);
-        counters.buckets[bucket.min(BUCKETS - 1)].add(1);
+        self.classes[class as usize].record(bytes.into(), latency_ns);
     }
 }
 
 impl ClassCounters {
+    #[inline]
+    pub fn record(&self, bytes: u64, latency_ns: u64) {
+        let bucket = (u64::BITS - (latency_ns / 1000).leading_zeros()) as usize;
+        self.bytes.add(bytes);
+        self.latency_ns.add(latency_ns);
+        self.buckets[bucket.min(BUCKETS - 1)].add(1);
+    }
+
     fn totals(&self) -> CommandTotals {
         CommandTotals {
             bytes: self.bytes.get(),
