@@ -120,7 +120,10 @@ fn control_socket(args: &Args) -> Result<Option<Socket>> {
 fn start(args: &Args, store: Option<Store>) -> Result<(Server, Source)> {
     let saved = store.as_ref().map_or_else(Saved::default, |store| store.saved().clone());
     let flags = Flags::read(args, &saved.model)?;
-    let Loaded { model, target, .. } = load(args.config.as_ref())?;
+    let is_flag = |one: &Object| flags.objects.iter().any(|flag| flag.key() == one.key());
+    let from_file = |one: &Object| !is_flag(one) && !matches!(one, Object::Transport(_));
+    let may_be_blank = !saved.declared.objects().any(from_file);
+    let Loaded { model, target, .. } = load(args.config.as_ref(), may_be_blank)?;
     let mut options = target.options()?;
     if let Some(list) = &args.cpus {
         options.cpus = cpus::parse(list)?;
@@ -136,19 +139,23 @@ fn start(args: &Args, store: Option<Store>) -> Result<(Server, Source)> {
     Ok((server, Source { flags, config: args.config.clone(), target }))
 }
 
-fn load(path: Option<&PathBuf>) -> Result<Loaded> {
-    let loaded = path.map(|path| file::load(path)).transpose()?.unwrap_or_default();
+/// A blank file would remove every export, with its identifiers, and is seldom meant to.
+fn load(path: Option<&PathBuf>, may_be_blank: bool) -> Result<Loaded> {
+    let Some(path) = path else { return Ok(Loaded::default()) };
+    let loaded = file::load(path)?;
+    ensure!(
+        may_be_blank || !loaded.is_blank,
+        "{} is empty; to serve nothing, leave a comment in it",
+        path.display()
+    );
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(loaded)
 }
 
 fn reload(server: &Server, source: &Source) -> Result<usize> {
     let mut declared = None;
-    if let Some(path) = &source.config {
-        // That is what a save that failed, or is under way, leaves.
-        let is_empty = path.metadata().is_ok_and(|file| file.len() == 0);
-        ensure!(!is_empty, "{} is empty; to serve nothing, leave a comment in it", path.display());
-        let Loaded { model, target, .. } = load(source.config.as_ref())?;
+    if source.config.is_some() {
+        let Loaded { model, target, .. } = load(source.config.as_ref(), false)?;
         ensure!(target == source.target, "[target] is read only at the start; restart to apply it");
         declared = Some(source.flags.add_to(model)?);
     }

@@ -28,6 +28,8 @@ pub struct Loaded {
     pub model: Model,
     pub target: TargetTable,
     pub warnings: Vec<String>,
+    /// It has not even a comment, as after a save that failed or is under way.
+    pub is_blank: bool,
     /// Each file or device, with the place that names it.
     pub files: BTreeMap<PathBuf, String>,
     /// The keys of each host, with its place.
@@ -57,7 +59,9 @@ pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
         Error::invalid(format!("{cause}{remedy}")).at(reader.place(&error.span().unwrap_or(0..0)))
     })?;
     reader.file(file)?;
-    Ok(reader.loaded)
+    let is_blank = text.trim().is_empty();
+    reader.loaded.warnings.extend(is_blank.then(|| format!("{} is empty", path.display())));
+    Ok(Loaded { is_blank, ..reader.loaded })
 }
 
 struct Reader<'a> {

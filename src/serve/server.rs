@@ -51,8 +51,10 @@ impl Current {
         let unsettled = |key: &Key| {
             self.busy.get(key).is_some_and(|busy| !busy.in_place || matches!(key, Key::Disk(_)))
         };
+        // Nor may a disk be served anew while its last namespace may still have a write in flight.
         let uses_disk = |key: &Key| {
-            matches!(key, Key::Disk(_)) && steps.binary_search_by(|step| step.key.cmp(key)).is_ok()
+            matches!(key, Key::Disk(_))
+                && steps.iter().any(|step| step.key == *key || needs(step).contains(key))
         };
         steps
             .iter()
