@@ -1,5 +1,7 @@
 //! SPDK's `save_config`: its calls are run on a model with no target behind it.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::{Report, list};
@@ -27,13 +29,24 @@ pub fn read(sections: &[Value], report: &mut Report) -> Model {
     });
     let mut calls: Vec<_> = calls.map(|call| (name(call), &call["params"])).collect();
     calls.sort_by_key(|(name, _)| name.contains("nvmf"));
+    let exported = calls.iter().filter_map(|(_, params)| params["namespace"]["bdev_name"].as_str());
+    let exported: BTreeSet<_> = exported.collect();
+    // The disks of an NVMe controller are named after it: Nvme0n1 and so on.
+    let is_exported = |name: &str| {
+        let mut longer = exported.range(name..).map_while(|disk| disk.strip_prefix(name));
+        longer.any(|rest| rest.is_empty() || rest.starts_with('n'))
+    };
     let mut current = Current::default();
     for (name, params) in calls {
         match run(&mut current, name, params) {
             Ok(None) => {}
             Ok(Some(ignored)) => report.skipped.push(format!("{name}: {ignored}")),
             Err(error) if name.contains("nvmf") => report.note(name, Err(error)),
-            // If it was a disk that is exported, adding its namespace fails.
+            Err(error)
+                if name.contains("bdev") && params["name"].as_str().is_some_and(is_exported) =>
+            {
+                report.note(format!("{name} of {}", params["name"]), Err(error));
+            }
             Err(error) => report.skipped.push(format!("{name}: {error}")),
         }
     }
