@@ -1,5 +1,12 @@
 //! Managing a running server: its file, its state folder and its control socket.
 
+mod hosts;
+mod imports;
+mod live;
+mod settings;
+mod stalled;
+mod statistics;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::{fs::PermissionsExt, net::UnixStream};
@@ -126,7 +133,7 @@ fn a_namespace_comes_and_goes_a_hundred_times_beside_a_busy_one() {
     let server =
         Server::start(folder.path(), &format!("mem:1M --nqn {NQN} --listen tcp://127.0.0.1:0"));
     server.call("bdev_null_create", json!({ "name": "n", "block_size": 512, "num_blocks": 8 }));
-    let (mut controller, done) = (server.connect(), &AtomicBool::new(false));
+    let (mut controller, done) = (hosts::follower(&server), &AtomicBool::new(false));
     let (busy, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
     let churn = || {
         for _ in 0..100 {
@@ -134,9 +141,11 @@ fn a_namespace_comes_and_goes_a_hundred_times_beside_a_busy_one() {
                 "nvmf_subsystem_add_ns",
                 json!({ "nqn": NQN, "namespace": { "bdev_name": "n" } }),
             );
-            assert!(controller.namespace(2).is_ok());
+            assert_eq!(hosts::changed_namespaces(&controller), [2]);
+            assert_eq!(controller.namespace_ids().unwrap(), [1, 2]);
             server.call("nvmf_subsystem_remove_ns", json!({ "nqn": NQN, "nsid": 2 }));
-            assert!(controller.namespace(2).is_err());
+            assert_eq!(hosts::changed_namespaces(&controller), [2]);
+            assert_eq!(controller.namespace_ids().unwrap(), [1]);
         }
     };
     thread::scope(|scope| {
