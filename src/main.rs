@@ -5,6 +5,8 @@ mod discover;
 mod frames;
 mod identify;
 mod key;
+mod manual;
+mod monitor;
 mod perf;
 mod rdma;
 mod remote;
@@ -14,7 +16,7 @@ mod size;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Disks over the network: an NVMe over Fabrics target and its tools.
 #[derive(Debug, Parser)]
@@ -27,6 +29,8 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     Serve(serve::Args),
+    Status(monitor::status::Args),
+    Top(monitor::top::Args),
     Config(config::Args),
     Discover(discover::Args),
     Identify(identify::Args),
@@ -34,11 +38,15 @@ enum Command {
     Key(key::Args),
     Rdma(rdma::Args),
     Frames(frames::Args),
+    Completions(manual::Completions),
+    Man(manual::Man),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => serve::run(&args),
+        Command::Status(args) => monitor::status::run(&args),
+        Command::Top(args) => monitor::top::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
@@ -46,6 +54,8 @@ fn main() -> ExitCode {
         Command::Perf(args) => perf::run(&args),
         Command::Rdma(args) => rdma::run(args),
         Command::Frames(args) => frames::run(args),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

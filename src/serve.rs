@@ -9,12 +9,14 @@ mod server;
 mod state;
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
@@ -24,6 +26,7 @@ pub use self::server::{Current, Server};
 use self::state::{Saved, Store};
 use crate::config::file::{self, Loaded, TargetTable};
 use crate::config::{Key, Model, Object};
+use crate::monitor;
 use crate::rpc::socket::{self, Socket};
 
 /// Serve files, block devices or memory as NVMe disks.
@@ -57,6 +60,9 @@ pub struct Args {
     /// Take JSON-RPC calls on this Unix socket [default: $XDG_RUNTIME_DIR/longbus.sock]
     #[arg(long, value_name = "SOCKET")]
     control: Option<PathBuf>,
+    /// Serve Prometheus metrics over HTTP here, under /metrics
+    #[arg(long, value_name = "ADDR:PORT")]
+    metrics: Option<SocketAddr>,
     /// Announce the listeners by multicast DNS
     #[arg(long)]
     mdns: bool,
@@ -83,10 +89,14 @@ pub fn run(args: &Args) -> Result<()> {
     let (server, source) = start(args, store)?;
     let server = Arc::new(server);
     warn_of_open_access(&server.current().model);
+    if let Some(address) = args.metrics.or(source.target.metrics) {
+        monitor::serve_metrics(address, server.clone())?;
+    }
     if let Some(control) = &control {
         control.serve(server.clone())?;
     }
     banner::print(&server, source.flags.nqn.as_deref(), args.json);
+    notify(NotifyState::Ready);
 
     let reloaded = server.clone();
     thread::spawn(move || {
@@ -99,6 +109,8 @@ pub fn run(args: &Args) -> Result<()> {
     });
 
     signals.forever().next();
+    tracing::info!("stopping: closing every connection and flushing every disk");
+    notify(NotifyState::Stopping);
     // A disk that never answers would hold the flush up for ever, so a second signal ends it.
     thread::spawn(move || {
         signals.forever().next();
@@ -107,6 +119,13 @@ pub fn run(args: &Args) -> Result<()> {
     });
     drop(control);
     Ok(server.shutdown()?)
+}
+
+/// Tells the service manager, if there is one.
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify the service manager: {error}");
+    }
 }
 
 fn control_socket(args: &Args) -> Result<Option<Socket>> {

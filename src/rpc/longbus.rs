@@ -5,10 +5,14 @@ use serde_json::{Value, json};
 use super::Method::Call;
 use super::{Method, Params};
 use crate::config::Error;
+use crate::monitor::Snapshot;
 use crate::serve::Server;
 
-pub const METHODS: &[(&str, Method)] =
-    &[("longbus_get_status", Call(get_status)), ("longbus_get_config", Call(get_config))];
+pub const METHODS: &[(&str, Method)] = &[
+    ("longbus_get_status", Call(get_status)),
+    ("longbus_get_config", Call(get_config)),
+    ("longbus_get_snapshot", Call(get_snapshot)),
+];
 
 fn get_status(server: &Server, _: &mut Params) -> Result<Value, Error> {
     let current = server.current();
@@ -20,6 +24,10 @@ fn get_status(server: &Server, _: &mut Params) -> Result<Value, Error> {
         "version": env!("CARGO_PKG_VERSION"),
         "offline": offline.collect::<Vec<_>>(),
     }))
+}
+
+fn get_snapshot(server: &Server, _: &mut Params) -> Result<Value, Error> {
+    Ok(json!(Snapshot::of(server)))
 }
 
 /// What is served, as the text of a configuration file.

@@ -2,6 +2,7 @@
 
 mod errors;
 mod exports;
+mod monitor;
 mod network;
 mod process;
 

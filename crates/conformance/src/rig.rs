@@ -226,6 +226,11 @@ impl Rig {
         self.until(|rig| rig.quiet_steps >= QUIET_STEPS);
     }
 
+    /// The virtual time.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
     /// Lets virtual time pass.
     pub fn advance(&mut self, time: Duration) {
         self.settle();

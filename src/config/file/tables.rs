@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fmt::{self, Display};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -40,6 +41,7 @@ pub struct File {
 #[serde(default, deny_unknown_fields)]
 pub struct TargetTable {
     pub cpus: Option<String>,
+    pub metrics: Option<SocketAddr>,
     pool_size: Option<Size>,
     max_transfer: Option<Size>,
     max_connections: Option<usize>,

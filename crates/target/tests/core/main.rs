@@ -13,6 +13,7 @@ mod identify;
 mod logs;
 mod protection;
 mod race;
+mod rate_limits;
 mod reservations;
 
 use std::sync::Arc;

@@ -1,0 +1,30 @@
+//! Seeing a running server: `status`, `top` and Prometheus metrics, all made from one [`Snapshot`].
+
+mod client;
+mod http;
+mod prometheus;
+mod snapshot;
+pub mod status;
+pub mod top;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result};
+
+pub use self::snapshot::Snapshot;
+use crate::serve::Server;
+
+/// Answers `GET /metrics` on a thread of its own.
+pub fn serve_metrics(address: SocketAddr, server: Arc<Server>) -> Result<()> {
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot serve metrics on {address}; choose another address"))?;
+    listener.set_nonblocking(true)?;
+    tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+    let page = move || prometheus::Page(&Snapshot::of(&server)).to_string();
+    thread::Builder::new()
+        .name("longbus-metrics".into())
+        .spawn(move || http::run(&listener, page))?;
+    Ok(())
+}

@@ -1,0 +1,243 @@
+//! `status`, `top`, the metrics, and the log of connections.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
+
+use longbus_host::{Controller, Options};
+use serde_json::{Value, json};
+
+use super::{Folder, Server, eventually};
+
+const NQN: &str = "nqn.2026-12.org.example:one";
+const HOST: &str = "nqn.2026-12.org.example:host";
+
+/// Serves [`NQN`], whose namespace 2 has no file.
+fn serve(folder: &Folder, access: &str) -> Server {
+    let text = format!(
+        r#"listen = ["tcp://127.0.0.1:0"]
+        target = {{ metrics = "127.0.0.1:0" }}
+        [[subsystem]]
+        nqn = "{NQN}"
+        {access}
+        namespace = [{{ disk = "mem:1M", max_iops = 900000 }}, {{ disk = "gone.img" }}]"#
+    );
+    fs::write(folder.path("file.toml"), text).unwrap();
+    folder.serve("--config file.toml")
+}
+
+fn connect(server: &Server, host: &str) -> longbus_host::Result<Controller> {
+    let mut options = Options::new();
+    options.host_nqn = host.to_owned();
+    Controller::connect(&server.address(0), server.nqn(), &options)
+}
+
+/// Connects, writes 4 KiB once and reads it twice.
+fn visit(server: &Server, host: &str) -> Controller {
+    let mut controller = connect(server, host).unwrap();
+    let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
+    queue.write(&disk, 0, &[7; 4096]).unwrap();
+    (0..2).for_each(|_| queue.read(&disk, 0, &mut [0; 4096]).unwrap());
+    controller
+}
+
+fn longbus(folder: &Folder, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_longbus"));
+    command.args(line.split(' ')).current_dir(&folder.0).env("XDG_RUNTIME_DIR", folder.0.path());
+    command
+}
+
+fn output(folder: &Folder, line: &str) -> String {
+    let output = longbus(folder, line).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn scrape(server: &Server) -> String {
+    let log = server.log();
+    let address = log.split_once("http://").unwrap().1.split_once('/').unwrap().0;
+    let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    stream.read_to_string(&mut page).unwrap();
+    page
+}
+
+#[track_caller]
+fn has_all(text: &str, pieces: &[&str]) {
+    for piece in pieces {
+        assert!(text.contains(piece), "{piece:?} is not in:\n{text}");
+    }
+}
+
+#[test]
+fn status_shows_disks_hosts_and_what_is_offline() {
+    let folder = Folder::new();
+    let server = serve(&folder, "allow_any_host = true");
+    let _host = visit(&server, "nqn.x:\x1b[2J\n");
+    has_all(
+        &output(&folder, "status"),
+        &[
+            &format!("process {}", server.child.id()),
+            "1 MiB in 512-byte blocks, max_iops 900000\n    2 reads (8 KiB), 1 writes (4 KiB)",
+            "gone.img, OFFLINE: ",
+            r#"host "nqn.x:\u{1b}[2J\n""#,
+            "controller 1: from 127.0.0.1:",
+        ],
+    );
+    let status: Value = output(&folder, "status --json").parse().unwrap();
+    let subsystem = &status["subsystems"][0];
+    assert_eq!(subsystem["hosts"][0]["io"]["read"]["bytes"], 8192);
+    assert!(subsystem["namespaces"][1]["offline"].as_str().unwrap().contains("gone.img"));
+
+    let failed = longbus(&folder, "status --control none").output().unwrap();
+    assert_eq!(failed.status.code(), Some(1));
+    has_all(&String::from_utf8_lossy(&failed.stderr), &["at none", "--control"]);
+}
+
+#[test]
+fn a_hosts_metrics_outlast_a_reconnect_and_its_name_stays_text() {
+    let folder = Folder::new();
+    let server = serve(&folder, "allow_any_host = true");
+    let name = "nqn.x:\"} 1\nfake\\";
+    let host = format!(r#"subsystem="{NQN}",host="nqn.x:\"}} 1\nfake\\""#);
+    for visits in 1..=2 {
+        let controller = visit(&server, name);
+        let reads = format!("longbus_host_commands_total{{{host},op=\"read\"}} {}\n", 2 * visits);
+        has_all(&scrape(&server), &[&reads, &format!("longbus_host_controllers{{{host}}} 1\n")]);
+        drop(controller);
+        eventually(|| {
+            let page = scrape(&server);
+            has_all(&page, &[&reads]);
+            page.contains(&format!("longbus_host_controllers{{{host}}} 0\n"))
+        });
+    }
+    let (page, first) = (scrape(&server), format!(r#"subsystem="{NQN}",nsid="1""#));
+    has_all(
+        &page,
+        &[
+            &format!("longbus_namespace_bytes_total{{{first},op=\"write\"}} 8192\n"),
+            &format!("longbus_namespace_online{{{first}}} 1\n"),
+            &format!("longbus_namespace_online{{subsystem=\"{NQN}\",nsid=\"2\"}} 0\n"),
+            &format!("longbus_namespace_latency_seconds_count{{{first},op=\"read\"}} 4\n"),
+        ],
+    );
+    let prefix = format!("longbus_namespace_latency_seconds_bucket{{{first},op=\"read\",le=\"");
+    let buckets = page.lines().filter_map(|line| line.strip_prefix(&prefix)?.split_once("\"} "));
+    let (limits, counts): (Vec<f64>, Vec<u64>) =
+        buckets.map(|(le, n)| (le.parse::<f64>().unwrap(), n.parse::<u64>().unwrap())).unzip();
+    assert!(limits.is_sorted() && counts.is_sorted());
+    assert_eq!((limits[0], limits[24], counts[23]), (1e-6, f64::INFINITY, 4));
+}
+
+#[test]
+fn the_metrics_flag_opens_its_port_or_stops_the_start() {
+    let folder = Folder::new();
+    let server = folder.serve("mem:1M --metrics 127.0.0.1:0");
+    has_all(&scrape(&server), &["200 OK", "longbus_offline_objects 0\n"]);
+    let mut second = folder.spawn(&format!("mem:1M --metrics {}", server.address(0).socket));
+    assert_eq!(second.exit().code(), Some(1));
+    has_all(&second.log(), &["cannot serve metrics on"]);
+}
+
+#[test]
+fn top_shows_rates_as_json_as_text_and_on_a_terminal() {
+    let folder = Folder::new();
+    let server = serve(&folder, "allow_any_host = true");
+    let (mut controller, done) = (connect(&server, HOST).unwrap(), &AtomicBool::new(false));
+    let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
+    let watch = || {
+        eventually(|| {
+            let sample: Value = output(&folder, "top --json -i 0.1").parse().unwrap();
+            let figure = |of: &Value, name: &str| of[name].as_f64().unwrap();
+            let (subsystem, iops) = (&sample["subsystems"][0], figure(&sample, "read_iops"));
+            assert_eq!(figure(&subsystem["namespaces"][0], "read_bytes_per_second"), iops * 512.0);
+            iops > 0.0 && figure(&subsystem["hosts"][0], "mean_latency_us") > 0.0
+        });
+    };
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while !done.load(Ordering::Relaxed) {
+                queue.read(&disk, 0, &mut [0; 512]).unwrap();
+            }
+        });
+        let watched = std::panic::catch_unwind(std::panic::AssertUnwindSafe(watch));
+        done.store(true, Ordering::Relaxed);
+        watched.unwrap();
+    });
+    let text = output(&folder, "top -i 0.01 -n 2");
+    has_all(&text, &["ns 1 ", "OFFLINE", &format!("host {HOST}")]);
+    assert!(text.matches("IOPS").count() == 2 && !text.contains('\x1b'), "{text}");
+
+    // util-linux's `script` gives it a terminal.
+    let mut script = Command::new("script")
+        .args(["-qec", r#""$LONGBUS" top && stty -a"#, "/dev/null"])
+        .envs([("LONGBUS", env!("CARGO_BIN_EXE_longbus")), ("TERM", "xterm"), ("SHELL", "/bin/sh")])
+        .env("XDG_RUNTIME_DIR", folder.0.path())
+        .stdin(Stdio::piped())
+        .stdout(fs::File::create(folder.path("screen")).unwrap())
+        .spawn()
+        .unwrap();
+    let screen = || String::from_utf8_lossy(&fs::read(folder.path("screen")).unwrap()).into_owned();
+    for (shown, key) in [("Latency", "\x1b[B"), (&format!("\x1b[1m{NQN}"), "q")] {
+        eventually(|| screen().contains(shown));
+        script.stdin.as_ref().unwrap().write_all(key.as_bytes()).unwrap();
+    }
+    eventually(|| script.try_wait().unwrap().is_some());
+    has_all(&screen(), &["\x1b[?1049l", " icanon ", " echo "]);
+}
+
+#[test]
+fn each_refused_or_dropped_connection_is_logged_with_its_reason() {
+    let folder = Folder::new();
+    let server = serve(&folder, &format!("hosts = [\"{HOST}\", \"nqn.x:two\"]"));
+    let logged = |who: &str, reason: &str| {
+        eventually(|| server.log().lines().any(|line| line.contains(who) && line.contains(reason)));
+    };
+    let call = |method: &str, params: Value| {
+        let mut stream = UnixStream::connect(folder.path("longbus.sock")).unwrap();
+        let request = json!({ "id": 1, "method": method, "params": params });
+        stream.write_all(request.to_string().as_bytes()).unwrap();
+        stream.read_exact(&mut [0]).unwrap();
+    };
+    assert!(connect(&server, "nqn.x:stranger").is_err());
+    logged("nqn.x:stranger", "not on the allow-list");
+    assert!(Controller::connect(&server.address(0), "nqn.x:none", &Options::new()).is_err());
+    logged("nqn.x:none", "no such subsystem");
+    let mut browser = TcpStream::connect(server.address(0).socket).unwrap();
+    browser.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    logged(&browser.local_addr().unwrap().to_string(), "dropped");
+    drop(connect(&server, HOST).unwrap());
+    logged(HOST, "without a shutdown");
+
+    let _hosts = [HOST, "nqn.x:two"].map(|host| connect(&server, host).unwrap());
+    call("nvmf_subsystem_remove_host", json!({ "nqn": NQN, "host": HOST }));
+    logged(HOST, "no longer admitted");
+    call("nvmf_delete_subsystem", json!({ "nqn": NQN }));
+    // A subsystem's listeners go first.
+    logged("nqn.x:two", "its listener was removed");
+}
+
+#[test]
+fn the_service_manager_is_told_once_the_server_answers() {
+    let folder = Folder::new();
+    let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
+    manager.set_nonblocking(true).unwrap();
+    let mut command = longbus(&folder, "serve mem:1M --listen tcp://127.0.0.1:0");
+    let log = tempfile::NamedTempFile::new_in(&folder.0).unwrap();
+    command.env("NOTIFY_SOCKET", "notify").stdout(Stdio::piped()).stderr(log.reopen().unwrap());
+    let mut child = command.spawn().unwrap();
+    let stdout = std::io::BufReader::new(child.stdout.take().unwrap());
+    let server = Server { child, stdout, log, banner: Value::Null };
+    let told = |state: &str| {
+        let mut bytes = [0; 256];
+        eventually(|| manager.recv(&mut bytes).is_ok());
+        assert!(bytes.starts_with(state.as_bytes()));
+    };
+    told("READY=1");
+    has_all(&output(&folder, "status"), &["listening on tcp://127.0.0.1:"]);
+    server.signal(rustix::process::Signal::TERM);
+    told("STOPPING=1");
+}
