@@ -10,6 +10,7 @@
 //! | A kind of disk | [`Storage`], and `serve::effects::open` |
 //! | A transport | `transports` |
 
+pub mod ana;
 mod error;
 pub mod file;
 mod import;

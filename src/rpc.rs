@@ -11,6 +11,7 @@ mod longbus;
 mod nvmf;
 mod nvmf_views;
 mod params;
+pub mod paths;
 pub mod socket;
 mod tuning;
 
@@ -50,6 +51,7 @@ fn methods() -> impl Iterator<Item = &'static (&'static str, Method)> {
         longbus::METHODS,
         nvmf::METHODS,
         nvmf_views::METHODS,
+        paths::METHODS,
         tuning::METHODS,
     ];
     tables.into_iter().flatten()

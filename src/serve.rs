@@ -153,7 +153,7 @@ fn start(args: &Args, store: Option<Store>) -> Result<(Server, Source)> {
     let required: BTreeSet<_> = ports.chain(flags.objects.iter().map(Object::key)).collect();
     let is_silent = args.config.is_none() && flags.objects.is_empty();
     let declared = if is_silent { saved.declared.clone() } else { declared };
-    let effects = Effects::new(options)?;
+    let effects = Effects::new(options, args.state_dir.clone())?;
     let server = Server::start(effects, store, &saved, declared, |key| required.contains(key))?;
     Ok((server, Source { flags, config: args.config.clone(), target }))
 }

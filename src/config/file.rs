@@ -15,6 +15,7 @@ use toml::Spanned;
 pub use self::tables::TargetTable;
 use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
 pub use self::write::to_toml;
+use super::ana::Ana;
 use super::keys::{KeyFile, KeyFiles};
 use super::value::{Short, Size, read_text};
 use super::{Disk, Error, Host, Limits, Listener, Model, Namespace, Object};
@@ -78,6 +79,11 @@ impl Reader<'_> {
         format!("{}:{line}", self.path.display())
     }
 
+    /// A relative path starts at the file's folder.
+    fn beside(&self, path: &Path) -> Result<PathBuf, Error> {
+        path::absolute(self.path.parent().unwrap_or(self.path).join(path)).map_err(Error::invalid)
+    }
+
     /// Reads one value, and blames its line for any error.
     fn within<T>(
         &mut self,
@@ -123,10 +129,18 @@ impl Reader<'_> {
 
     fn listeners(&mut self, nqn: &str, list: Vec<Spanned<Short<Listen>>>) -> Result<(), Error> {
         list.into_iter().try_for_each(|listen| {
-            self.within(listen, |this, Short(Listen { address, settings })| {
-                let settings = with_sizes(settings)?;
-                this.loaded.model.listen(Listener { settings, ..Listener::new(nqn, address) })
-            })
+            self.within(
+                listen,
+                |this, Short(Listen { address, ana_state, ana_groups, settings })| {
+                    let (settings, ana) =
+                        (with_sizes(settings)?, Ana { state: ana_state, groups: ana_groups });
+                    this.loaded.model.listen(Listener {
+                        settings,
+                        ana,
+                        ..Listener::new(nqn, address)
+                    })
+                },
+            )
         })
     }
 
@@ -139,6 +153,8 @@ impl Reader<'_> {
         let mut subsystem = Subsystem {
             nqn: nqn.clone(),
             allow_any_host: table.allow_any_host,
+            ana_reporting: table.ana_reporting,
+            disable_fused: table.fused == Some(false),
             ..Subsystem::default()
         };
         // Each is checked as it is set, so that its own line is blamed.
@@ -154,6 +170,12 @@ impl Reader<'_> {
         }
         if let Some(most) = table.max_namespaces {
             set(most.span(), &mut |one| one.max_namespaces = Some(*most.get_ref()))?;
+        }
+        if let Some(id) = table.min_cntlid {
+            set(id.span(), &mut |one| one.min_cntlid = Some(*id.get_ref()))?;
+        }
+        if let Some(id) = table.max_cntlid {
+            set(id.span(), &mut |one| one.max_cntlid = Some(*id.get_ref()))?;
         }
         self.add(Object::Subsystem(subsystem)).map_err(|error| error.at(&place))?;
         if !table.allow_any_host && table.hosts.is_empty() {
@@ -175,10 +197,8 @@ impl Reader<'_> {
     }
 
     fn host(&mut self, subsystem: &str, table: HostTable, place: String) -> Result<(), Error> {
-        let folder = self.path.parent().unwrap_or(self.path);
         let file = |path: Option<PathBuf>| {
-            let absolute = path.map(|path| path::absolute(folder.join(path))).transpose();
-            absolute.map(|path| path.map(KeyFile::unnamed)).map_err(Error::invalid)
+            path.map(|path| self.beside(&path).map(KeyFile::unnamed)).transpose()
         };
         let keys = KeyFiles {
             dhchap: file(table.dhchap_key)?,
@@ -197,8 +217,7 @@ impl Reader<'_> {
         let place = self.place(&table.disk.span());
         let mut storage = table.disk.into_inner().0.with_access(table.read_only, table.direct)?;
         if let Storage::File { path, read_only, .. } = &mut storage {
-            let beside = self.path.parent().unwrap_or(self.path).join(&*path);
-            *path = path::absolute(beside).map_err(Error::invalid)?;
+            *path = self.beside(path)?;
             let repeated = self.loaded.files.insert(path.clone(), place);
             if !*read_only {
                 self.written.insert(path.clone());
@@ -217,6 +236,10 @@ impl Reader<'_> {
             uuid: table.uuid,
             nguid: table.nguid,
             eui64: table.eui64,
+            ana_group: table.ana_group,
+            hosts: table.hosts,
+            disable_reservations: table.reservations == Some(false),
+            reservation_file: table.reservation_file.map(|path| self.beside(&path)).transpose()?,
         });
         if self.loaded.model.get(&namespace.key()).is_some() {
             return Err(Error::invalid(format!("nsid {nsid} is given twice; choose another")));

@@ -194,6 +194,7 @@ impl Model {
                 )));
             }
         }
+        self.check_ana(object)?;
         let key = object.key();
         for thing in object.exclusive() {
             if let Some(holder) = self.holders.get(&thing).filter(|holder| **holder != key) {

@@ -2,6 +2,7 @@
 //!
 //! Their serialised form is the state file's, so a new field needs a default.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -12,6 +13,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::ana::Ana;
 use super::keys::{Dhchap, KeyFile, KeyFiles};
 use super::value::{Hex, is_default, text};
 use super::{Error, transports};
@@ -112,7 +114,8 @@ impl Object {
         ];
         let within =
             identifiers.into_iter().flatten().map(|id| format!("{id} in {:?}", one.subsystem));
-        within.chain([format!("disk {:?}", one.disk)]).collect()
+        let file = one.reservation_file.as_ref().map(|path| format!("reservation file {path:?}"));
+        within.chain([format!("disk {:?}", one.disk)]).chain(file).collect()
     }
 
     /// Whether it can become `new` while it runs. Otherwise it restarts, with all that needs it.
@@ -120,6 +123,11 @@ impl Object {
         match (self, new) {
             (Self::Disk(old), Self::Disk(new)) => old.is_same_disk(new) && old.uuid == new.uuid,
             (Self::Dhchap(_), Self::Dhchap(_)) | (Self::Host(_), Self::Host(_)) => true,
+            (Self::Namespace(old), Self::Namespace(new)) => {
+                old.hosts.is_some() == new.hosts.is_some()
+                    && *new == Namespace { hosts: new.hosts.clone(), ..old.clone() }
+            }
+            (Self::Listener(old), Self::Listener(new)) => old.settings == new.settings,
             (Self::Subsystem(old), Self::Subsystem(new)) => {
                 *new == Subsystem { allow_any_host: new.allow_any_host, ..old.clone() }
             }
@@ -301,15 +309,29 @@ pub struct Subsystem {
     pub allow_any_host: bool,
     /// The highest namespace identifier.
     pub max_namespaces: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ana_reporting: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disable_fused: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub min_cntlid: Option<u16>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_cntlid: Option<u16>,
 }
 
 impl Subsystem {
+    pub fn controller_ids(&self) -> std::ops::RangeInclusive<u16> {
+        self.min_cntlid.unwrap_or(1)..=self.max_cntlid.unwrap_or(0xffef)
+    }
+
     pub fn options(&self) -> SubsystemOptions {
         let mut options = SubsystemOptions::default();
         options.serial.clone_from(&self.serial);
         options.model.clone_from(&self.model);
         options.allow_any_host = self.allow_any_host;
         options.max_namespaces = self.max_namespaces;
+        (options.ana_reporting, options.disable_fused) = (self.ana_reporting, self.disable_fused);
+        options.controller_ids = Some(self.controller_ids());
         options
     }
 }
@@ -334,6 +356,17 @@ pub struct Namespace {
     /// By default, the bytes of the UUID.
     pub nguid: Option<Hex<16>>,
     pub eui64: Option<Hex<8>>,
+    /// By default, its `nsid`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ana_group: Option<u32>,
+    /// The only hosts that see it, if not all do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Option<BTreeSet<String>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub disable_reservations: bool,
+    /// By default, one in the state folder if there is that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reservation_file: Option<PathBuf>,
 }
 
 impl Namespace {
@@ -344,6 +377,10 @@ impl Namespace {
         {
             return Err(Error::invalid("a UUID, NGUID or EUI-64 must not be zero; leave it out"));
         }
+        if self.disable_reservations && self.reservation_file.is_some() {
+            return Err(Error::invalid("reservations are off; leave their file out"));
+        }
+        self.hosts.iter().flatten().try_for_each(|host| Target::check_name("host", host))?;
         Ok(())
     }
 }
@@ -359,11 +396,18 @@ pub struct Listener {
     /// The port's, so listeners that share one must agree or give none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Settings,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ana: Ana,
 }
 
 impl Listener {
     pub fn new(subsystem: &str, address: Address) -> Self {
-        Self { subsystem: subsystem.to_owned(), address, settings: Settings::new() }
+        Self {
+            subsystem: subsystem.to_owned(),
+            address,
+            settings: Settings::new(),
+            ana: Ana::default(),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::bdev::module;
 use super::bdev_views::limits_json;
 use super::nvmf_views::{referral_json, transport_json};
 use super::params::{address_json, compact};
-use super::{Method, Params, keyring, methods};
+use super::{Method, Params, keyring, methods, paths};
 use crate::config::value::is_default;
 use crate::config::{Disk, Error, Object, Storage};
 use crate::serve::Server;
@@ -82,6 +82,10 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
                 "serial_number": one.serial,
                 "model_number": one.model,
                 "max_namespaces": one.max_namespaces,
+                "ana_reporting": one.ana_reporting,
+                "disable_fused": one.disable_fused.then_some(true),
+                "min_cntlid": one.min_cntlid,
+                "max_cntlid": one.max_cntlid,
             }),
         ),
         Object::Host(one) => (
@@ -95,6 +99,10 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
                 "uuid": one.uuid,
                 "nguid": one.nguid,
                 "eui64": one.eui64,
+                "anagrpid": one.ana_group,
+                "no_auto_visible": one.hosts.is_some(),
+                "disable_reservations": one.disable_reservations.then_some(true),
+                "ptpl_file": one.reservation_file.as_ref().map(|path| path.to_string_lossy()),
             }));
             ("nvmf_subsystem_add_ns", json!({ "nqn": one.subsystem, "namespace": namespace }))
         }
@@ -104,12 +112,13 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
             json!({
                 "nqn": one.subsystem,
                 "listen_address": address_json(&one.address),
+                "ana_state": (!is_default(&one.ana.state)).then_some(one.ana.state),
                 "secure_channel": one.uses_tls().then_some(true),
             }),
         ),
         Object::Mdns => ("nvmf_publish_mdns_prr", json!({})),
     };
-    vec![(method.to_owned(), params)]
+    [vec![(method.to_owned(), params)], paths::calls(object)].concat()
 }
 
 fn disk_calls(Disk { name, storage, block_bytes, uuid, limits }: &Disk) -> Vec<(String, Value)> {

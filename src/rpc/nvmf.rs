@@ -1,5 +1,7 @@
 //! Methods that change transports, subsystems and discovery.
 
+use std::path::{self, PathBuf};
+
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::Value;
 use uuid::Uuid;
@@ -91,9 +93,7 @@ fn create_transport(_: &Current, params: &mut Params) -> Result<Command, Error> 
 }
 
 fn create_subsystem(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    params.unsupported(&["ana_reporting", "passthrough", "enable_nssr"])?;
-    params.only("min_cntlid", |id| id == 1)?;
-    params.only("max_cntlid", |id| id == 0xffef)?;
+    params.unsupported(&["passthrough", "enable_nssr"])?;
     params.tuning(&["dmrsl", "wzsl", "max_discard_size_kib", "max_write_zeroes_size_kib"]);
     Ok(Command::Add(Object::Subsystem(Subsystem {
         nqn: params.required("nqn")?,
@@ -101,6 +101,10 @@ fn create_subsystem(_: &Current, params: &mut Params) -> Result<Command, Error> 
         model: params.optional("model_number")?,
         allow_any_host: params.flag("allow_any_host")?,
         max_namespaces: params.optional("max_namespaces")?.filter(|most| *most != 0),
+        ana_reporting: params.flag("ana_reporting")?,
+        disable_fused: params.flag("disable_fused")?,
+        min_cntlid: params.optional("min_cntlid")?,
+        max_cntlid: params.optional("max_cntlid")?,
     })))
 }
 
@@ -113,11 +117,12 @@ fn allow_any_host(current: &Current, params: &mut Params) -> Result<Command, Err
 fn add_namespace(current: &Current, params: &mut Params) -> Result<Command, Error> {
     let subsystem: String = params.required("nqn")?;
     params.object("namespace", |params| {
-        params.unsupported(&["ptpl_file", "anagrpid", "no_auto_visible", "hide_metadata"])?;
+        params.unsupported(&["hide_metadata"])?;
         let disk = current.model.disk_or_alias(&params.required::<String>("bdev_name")?)?;
         let is_free = |nsid: &u32| current.is_free(&Key::Namespace(subsystem.clone(), *nsid));
         let nsid = params.optional("nsid")?.filter(|nsid| *nsid != 0);
         let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
+        let file = params.optional::<PathBuf>("ptpl_file")?.map(path::absolute).transpose();
         Ok(Command::Add(Object::Namespace(Namespace {
             nsid: nsid.or_else(|| (1..).find(is_free)).unwrap_or_default(),
             subsystem: subsystem.clone(),
@@ -125,6 +130,10 @@ fn add_namespace(current: &Current, params: &mut Params) -> Result<Command, Erro
             uuid: uuid.or(disk.uuid),
             nguid: params.optional("nguid")?.and_then(Hex::nonzero),
             eui64: params.optional("eui64")?.and_then(Hex::nonzero),
+            ana_group: params.optional("anagrpid")?.filter(|group| *group != 0),
+            hosts: params.flag("no_auto_visible")?.then(Default::default),
+            disable_reservations: params.flag("disable_reservations")?,
+            reservation_file: file.map_err(|error| Error::invalid(error).at("ptpl_file"))?,
         })))
     })
 }
@@ -136,12 +145,12 @@ fn remove_namespace(_: &Current, params: &mut Params) -> Result<Command, Error> 
 fn add_listener(_: &Current, params: &mut Params) -> Result<Command, Error> {
     let nqn: String = params.required("nqn")?;
     let tls = params.flag("secure_channel")?;
-    params.only("ana_state", |state| state == "optimized")?;
     params
         .only("sock_impl", |name| name == "posix" || name == "uring" || (tls && name == "ssl"))?;
     params.tuning(&["numa_id"]);
     let mut listener = Listener::new(&nqn, params.address("listen_address")?);
     listener.settings.extend(tls.then(|| ("tls".to_owned(), true.into())));
+    listener.ana.state = params.optional("ana_state")?.unwrap_or_default();
     Ok(Command::Add(Object::Listener(listener)))
 }
 

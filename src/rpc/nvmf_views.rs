@@ -10,6 +10,7 @@ use super::bdev_views::TICK_RATE;
 use super::keyring::with_key_names;
 use super::nvmf::TRANSPORT_SETTINGS;
 use super::params::{address_json, compact};
+use super::paths::ana_states_json;
 use super::{Method, Params};
 use crate::config::value::Hex;
 use crate::config::{Error, Key, Model, Namespace, Referral};
@@ -97,8 +98,8 @@ fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
         "model_number": status.model,
         "max_namespaces": subsystem.max_namespaces.unwrap_or(MAX_NAMESPACES),
         "passthrough": false,
-        "min_cntlid": 1,
-        "max_cntlid": 0xffef,
+        "min_cntlid": subsystem.controller_ids().start(),
+        "max_cntlid": subsystem.controller_ids().end(),
         "dmrsl": 0,
         "wzsl": 0,
         "namespaces": namespaces.collect::<Vec<_>>(),
@@ -114,6 +115,8 @@ fn namespace_json(model: &Model, namespace: &Namespace, offline: Option<&Error>)
         "nguid": namespace.nguid.or(uuid.map(|uuid| Hex(uuid.into_bytes()))),
         "eui64": namespace.eui64,
         "uuid": uuid,
+        "anagrpid": namespace.ana_group,
+        "hosts": namespace.hosts,
         "offline": offline.map(Error::to_string),
     }))
 }
@@ -129,8 +132,16 @@ fn named(server: &Server, params: &mut Params) -> Result<SubsystemStatus, Error>
 }
 
 fn get_listeners(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let addresses = listen_addresses(server, &named(server, params)?.nqn);
-    Ok(addresses.into_iter().map(|address| json!({ "address": address })).collect())
+    let (nqn, current) = (named(server, params)?.nqn, server.current());
+    let listeners = current.model.listeners(&nqn).into_iter();
+    let states = listeners.map(|one| (one.address.clone(), ana_states_json(&current.model, one)));
+    let states: Vec<_> = states.collect();
+    drop(current);
+    let describe = |(asked, states)| {
+        let address = address_json(&server.effects.bound(&asked));
+        compact(json!({ "address": address, "ana_states": states }))
+    };
+    Ok(states.into_iter().map(describe).collect())
 }
 
 fn get_controllers(server: &Server, params: &mut Params) -> Result<Value, Error> {

@@ -4,13 +4,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use longbus_block::{Backend, FileDisk, FileOptions, Info, MemoryDisk, NullDisk};
+use longbus_block::{Backend, FileDisk, FileOptions, FileRecord, Info, MemoryDisk, NullDisk};
 use longbus_target::{NamespaceOptions, Options, Paused, RateLimits, Target};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::json;
+use uuid::Uuid;
 
 use super::lock;
 use super::mdns::Announcer;
@@ -20,6 +22,7 @@ use crate::config::{Storage, transports};
 pub struct Effects {
     pub target: Target,
     pub options: Options,
+    state_dir: Option<PathBuf>,
     disks: Mutex<BTreeMap<String, OpenDisk>>,
     ports: Mutex<Ports>,
 }
@@ -70,10 +73,10 @@ impl Drop for Opened<'_> {
 }
 
 impl Effects {
-    pub fn new(options: Options) -> Result<Self, Error> {
+    pub fn new(options: Options, state_dir: Option<PathBuf>) -> Result<Self, Error> {
         let target = Target::start(&options)?;
         transports::register(&target)?;
-        Ok(Self { target, options, disks: Mutex::default(), ports: Mutex::default() })
+        Ok(Self { target, options, state_dir, disks: Mutex::default(), ports: Mutex::default() })
     }
 
     /// Starts an object, and fills in the identifiers that it was given.
@@ -111,6 +114,12 @@ impl Effects {
         match object {
             Object::Dhchap(one) => self.target.set_dhchap_policy(one.policy()?)?,
             Object::Host(one) => self.set_keys(one)?,
+            Object::Namespace(Namespace { subsystem, nsid, hosts: Some(hosts), .. }) => {
+                self.target.set_namespace_hosts(subsystem, *nsid, hosts)?;
+            }
+            Object::Listener(Listener { subsystem, address, ana, .. }) => {
+                self.target.set_ana_states(subsystem, &self.bound(address), &ana.states())?;
+            }
             Object::Subsystem(one) => self.target.allow_any_host(&one.nqn, one.allow_any_host)?,
             Object::Disk(disk) => {
                 let backend = self.disk(&disk.name)?.backend;
@@ -216,13 +225,21 @@ impl Effects {
     }
 
     fn add_namespace(&self, namespace: &Namespace) -> Result<(), Error> {
-        let Namespace { subsystem, nsid, disk, uuid, nguid, eui64 } = namespace;
+        let Namespace { subsystem, nsid, disk, uuid, nguid, eui64, .. } = namespace;
         let OpenDisk { backend, definition } = self.disk(disk)?;
         let mut options = NamespaceOptions::default();
         options.nsid = Some(*nsid);
         options.uuid = uuid.or(definition.uuid);
         options.nguid = nguid.map(|id| id.0);
         options.eui64 = eui64.map(|id| id.0);
+        (options.ana_group, options.hosts) = (namespace.ana_group, namespace.hosts.clone());
+        options.disable_reservations = namespace.disable_reservations;
+        // Two subsystems may each have a namespace with this UUID.
+        let own = Uuid::new_v5(&options.uuid.unwrap_or_default(), subsystem.as_bytes());
+        let default = self.state_dir.as_ref().map(|at| at.join(format!("reservations-{own}.json")));
+        if let Some(path) = namespace.reservation_file.clone().or(default) {
+            options.reservation_record = Some(Arc::new(FileRecord::new(path)));
+        }
         self.target.add_namespace(subsystem, backend, &options)?;
         Ok(self.target.set_limits(subsystem, *nsid, rate_limits(definition.limits))?)
     }
@@ -232,7 +249,11 @@ impl Effects {
         let paused = self.join_port(listener)?;
         let _opened = Opened { effects: self, ports: vec![(address.clone(), paused)] };
         if subsystem != DISCOVERY_NQN {
-            self.target.add_listener(subsystem, &self.bound(address))?;
+            self.target.add_listener_with(
+                subsystem,
+                &self.bound(address),
+                &listener.ana.states(),
+            )?;
         }
         self.join_port(listener).map(drop)
     }

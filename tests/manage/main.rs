@@ -7,6 +7,8 @@ mod settings;
 mod stalled;
 mod statistics;
 
+mod clusters;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::{fs::PermissionsExt, net::UnixStream};

@@ -1,6 +1,6 @@
 //! The tables and keys of the TOML file. docs/configuration.md explains each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use uuid::Uuid;
 
+use crate::config::ana::State;
 use crate::config::keys::Dhchap;
 use crate::config::value::{Hex, Short, Size, is_default, text};
 use crate::config::{Error, Referral, Settings, Storage};
@@ -96,6 +97,11 @@ pub struct SubsystemTable {
     pub serial: Option<Spanned<String>>,
     pub model: Option<Spanned<String>>,
     pub max_namespaces: Option<Spanned<u32>>,
+    pub min_cntlid: Option<Spanned<u16>>,
+    pub max_cntlid: Option<Spanned<u16>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ana_reporting: bool,
+    pub fused: Option<bool>,
     pub listen: Option<Vec<Spanned<Short<Listen>>>>,
     #[serde(default)]
     pub allow_any_host: bool,
@@ -119,6 +125,10 @@ pub struct NamespaceTable {
     pub uuid: Option<Uuid>,
     pub nguid: Option<Hex<16>>,
     pub eui64: Option<Hex<8>>,
+    pub ana_group: Option<u32>,
+    pub hosts: Option<BTreeSet<String>>,
+    pub reservations: Option<bool>,
+    pub reservation_file: Option<PathBuf>,
     pub max_iops: Option<u64>,
     pub max_bandwidth: Option<Size>,
     pub max_read_bandwidth: Option<Size>,
@@ -149,6 +159,10 @@ impl TryFrom<Size> for BlockSize {
 pub struct Listen {
     #[serde(with = "text")]
     pub address: Address,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ana_state: State,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ana_groups: BTreeMap<u32, State>,
     #[serde(flatten)]
     pub settings: Settings,
 }
@@ -157,7 +171,8 @@ impl FromStr for Listen {
     type Err = AddressError;
 
     fn from_str(text: &str) -> Result<Self, AddressError> {
-        Ok(Self { address: text.parse()?, settings: Settings::new() })
+        let (ana_state, ana_groups, settings) = Default::default();
+        Ok(Self { address: text.parse()?, ana_state, ana_groups, settings })
     }
 }
 

@@ -36,17 +36,33 @@ fn bare<T>(value: T) -> Spanned<T> {
 }
 
 fn listen(model: &Model, nqn: &str) -> Vec<Spanned<Short<Listen>>> {
-    let table = |Listener { address, settings, .. }| bare(Short(Listen { address, settings }));
+    let table = |Listener { address, settings, ana, .. }| {
+        bare(Short(Listen { address, ana_state: ana.state, ana_groups: ana.groups, settings }))
+    };
     model.listeners(nqn).into_iter().cloned().map(table).collect()
 }
 
 fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Error> {
-    let Subsystem { nqn, serial, model: name, allow_any_host, max_namespaces } = subsystem.clone();
+    let Subsystem {
+        nqn,
+        serial,
+        model: name,
+        allow_any_host,
+        max_namespaces,
+        ana_reporting,
+        disable_fused,
+        min_cntlid,
+        max_cntlid,
+    } = subsystem.clone();
     let namespaces = model.namespaces(&nqn).map(|one| namespace(model, one).map(bare));
     Ok(SubsystemTable {
         serial: serial.map(bare),
         model: name.map(bare),
         max_namespaces: max_namespaces.map(bare),
+        min_cntlid: min_cntlid.map(bare),
+        max_cntlid: max_cntlid.map(bare),
+        ana_reporting,
+        fused: disable_fused.then_some(false),
         listen: Some(listen(model, &nqn)),
         allow_any_host,
         hosts: model.hosts(&nqn).cloned().map(host).collect(),
@@ -66,7 +82,18 @@ fn host(Host { nqn, keys, subsystem: _ }: Host) -> Spanned<Short<HostTable>> {
 }
 
 fn namespace(model: &Model, namespace: &Namespace) -> Result<NamespaceTable, Error> {
-    let Namespace { subsystem, nsid, disk: name, uuid, nguid, eui64 } = namespace.clone();
+    let Namespace {
+        subsystem,
+        nsid,
+        disk: name,
+        uuid,
+        nguid,
+        eui64,
+        ana_group,
+        hosts,
+        disable_reservations,
+        reservation_file,
+    } = namespace.clone();
     let disk = model.disk(&name)?;
     let limit = |amount| (amount != 0).then_some(amount);
     Ok(NamespaceTable {
@@ -79,6 +106,10 @@ fn namespace(model: &Model, namespace: &Namespace) -> Result<NamespaceTable, Err
         uuid: uuid.or(disk.uuid),
         nguid,
         eui64,
+        ana_group,
+        hosts,
+        reservations: disable_reservations.then_some(false),
+        reservation_file,
         max_iops: limit(disk.limits.commands),
         max_bandwidth: limit(disk.limits.bytes).map(Size),
         max_read_bandwidth: limit(disk.limits.read_bytes).map(Size),

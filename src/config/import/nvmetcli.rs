@@ -9,6 +9,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::{Report, list};
+use crate::config::ana::{Ana, State};
 use crate::config::file::default_disk_name;
 use crate::config::value::Hex;
 use crate::config::{Disk, Error, Host, Listener, Model, Namespace, Object};
@@ -19,7 +20,12 @@ pub fn read(saved: &Value, report: &mut Report) -> Model {
     let mut model = Model::default();
     for subsystem in list(&saved["subsystems"]) {
         let nqn = text(&subsystem["nqn"]).unwrap_or_default();
-        let added = add_subsystem(&mut model, &nqn, subsystem, report);
+        // Linux always reports ANA. Here that is turned on only where it says something.
+        let ana_reporting = list(&saved["ports"]).iter().any(|port| {
+            list(&port["subsystems"]).contains(&subsystem["nqn"])
+                && ana(port).is_ok_and(|ana| ana.groups.values().any(|it| *it != State::Optimized))
+        });
+        let added = add_subsystem(&mut model, &nqn, subsystem, ana_reporting, report);
         report.note(format!("subsystem {nqn:?}"), added);
         for host in list(&subsystem["allowed_hosts"]) {
             let added = add_host(&mut model, &nqn, host, &saved["hosts"]);
@@ -80,6 +86,7 @@ fn add_subsystem(
     model: &mut Model,
     nqn: &str,
     saved: &Value,
+    ana_reporting: bool,
     report: &mut Report,
 ) -> Result<(), Error> {
     let attr = &saved["attr"];
@@ -90,14 +97,15 @@ fn add_subsystem(
         serial: text(&attr["serial"]),
         model: text(&attr["model"]).or_else(|| Some("Linux".to_owned())),
         allow_any_host: is_on(&attr["allow_any_host"]),
+        ana_reporting,
+        min_cntlid: parsed(attr, "cntlid_min")?.filter(|id| *id != 1),
+        max_cntlid: parsed(attr, "cntlid_max")?.filter(|id| *id != 0xffef),
         ..Subsystem::default()
     }))?;
     if list(&saved["passthru"]).iter().chain([&saved["passthru"]]).any(|it| is_on(&it["enable"])) {
         return Err(Error::invalid("passthru is not supported"));
     }
-    only(attr, "pi_enable", &["0"])?;
-    only(attr, "cntlid_min", &["1"])?;
-    only(attr, "cntlid_max", &["65519"])
+    only(attr, "pi_enable", &["0"])
 }
 
 fn add_host(model: &mut Model, subsystem: &str, name: &Value, hosts: &Value) -> Result<(), Error> {
@@ -120,12 +128,14 @@ fn add_namespace(model: &mut Model, subsystem: &str, saved: &Value) -> Result<()
     let block_bytes =
         if path.starts_with("/dev/") && !path.starts_with("/dev/shm/") { 512 } else { 4096 };
     let name = default_disk_name(subsystem, nsid);
+    let group = parsed(&saved["ana"], "grpid")?.or(parsed(saved, "ana_grpid")?).unwrap_or(1);
     let namespace = Namespace {
         subsystem: subsystem.to_owned(),
         nsid,
         disk: name.clone(),
         uuid: parsed(device, "uuid")?.filter(|uuid: &Uuid| !uuid.is_nil()),
         nguid: parsed(device, "nguid")?.and_then(Hex::nonzero),
+        ana_group: model.expect_ana(subsystem).is_ok().then_some(group),
         ..Namespace::default()
     };
     model.add(Object::Disk(Disk { block_bytes, ..Disk::new(name, Storage::file(path)) }))?;
@@ -140,14 +150,24 @@ fn address(addr: &Value) -> Result<Address, Error> {
     Ok(Address::new(&field("trtype"), socket_address(&field("traddr"), &field("trsvcid"))?))
 }
 
+/// On Linux, a group that a port does not list is inaccessible there, but for the first.
+fn ana(port: &Value) -> Result<Ana, Error> {
+    let mut ana = Ana { state: State::Inaccessible, groups: [(1, State::Optimized)].into() };
+    for group in list(&port["ana_groups"]) {
+        let state =
+            serde_json::from_value(group["ana"]["state"].clone()).map_err(Error::invalid)?;
+        ana.groups.insert(parsed(group, "grpid")?.unwrap_or(1), state);
+    }
+    Ok(ana)
+}
+
 fn add_port(model: &mut Model, port: &Value) -> Result<(), Error> {
     let at = address(&port["addr"])?;
     only(&port["param"], "pi_enable", &["0"])?;
-    for group in list(&port["ana_groups"]) {
-        only(&group["ana"], "state", &["optimized"]).map_err(|error| error.at("ANA"))?;
-    }
+    let states = ana(port).map_err(|error| error.at("ANA"))?;
     for nqn in list(&port["subsystems"]).iter().filter_map(text) {
-        model.listen(Listener::new(&nqn, at.clone()))?;
+        let ana = model.expect_ana(&nqn).map(|()| states.clone()).unwrap_or_default();
+        model.listen(Listener { ana, ..Listener::new(&nqn, at.clone()) })?;
     }
     for saved in list(&port["referrals"]).iter().filter(|one| is_on(&one["enable"])) {
         let (address, nqn) = (address(&saved["addr"])?, DISCOVERY_NQN.to_owned());

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Report, list};
 use crate::config::{Command, Error, Model, Object};
+use crate::rpc::paths::{AnaChange, SET_ANA_STATE};
 use crate::rpc::{self, Method, Params};
 use crate::serve::Current;
 
@@ -82,6 +83,10 @@ fn run(current: &mut Current, name: &str, params: &Value) -> Result<Option<Strin
             Ok((!ignored.is_empty()).then(|| format!("tuning ({})", ignored.join(", "))))
         }
         Some(Method::Tuning(check)) => check(&mut params).map(|()| Some("tuning".to_owned())),
+        _ if name == SET_ANA_STATE => {
+            let command = AnaChange::read(&mut params)?.command(&current.model)?;
+            current.model.apply(command).map(|()| None)
+        }
         _ => Err(Error::invalid("Longbus has no counterpart")),
     }
 }
