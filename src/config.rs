@@ -14,6 +14,7 @@ pub mod ana;
 mod error;
 pub mod file;
 mod import;
+mod integrity;
 pub mod keys;
 mod model;
 mod object;
@@ -27,6 +28,7 @@ use anyhow::Result;
 use serde_json::json;
 
 pub use self::error::{Error, ErrorKind};
+pub use self::integrity::{Passthrough, Protection};
 pub use self::model::{Command, Model};
 pub use self::object::{
     Disk, Host, Key, Limits, Listener, Namespace, Object, Referral, Settings, Storage, Subsystem,

@@ -5,6 +5,7 @@ pub mod cpus;
 mod effects;
 mod flags;
 mod mdns;
+mod passthrough;
 mod server;
 mod state;
 

@@ -112,7 +112,7 @@ impl Reader<'_> {
         for (name, settings) in file.transport {
             self.within(settings, |this, settings| {
                 let (name, settings) = (name.to_ascii_lowercase(), with_sizes(settings)?);
-                this.add(Object::Transport(Transport { name, settings }))
+                this.add(Object::Transport(Transport { name, settings, hide_protection: false }))
             })?;
         }
         self.listeners(DISCOVERY_NQN, file.discovery.listen)?;
@@ -236,6 +236,7 @@ impl Reader<'_> {
             uuid: table.uuid,
             nguid: table.nguid,
             eui64: table.eui64,
+            hide_protection: table.hide_protection,
             ana_group: table.ana_group,
             hosts: table.hosts,
             disable_reservations: table.reservations == Some(false),
@@ -252,7 +253,19 @@ impl Reader<'_> {
             write_bytes: bytes(table.max_write_bandwidth),
         };
         let block_bytes = table.block_size.map_or(512, |size| size.0);
-        self.add(Object::Disk(Disk { block_bytes, limits, ..Disk::new(name, storage) }))?;
+        if table.hide_protection && table.protection.is_none() {
+            return Err(Error::invalid(
+                "hide_protection needs protection; add that, or leave it out",
+            ));
+        }
+        let (protection, passthrough) = (table.protection, table.passthrough);
+        self.add(Object::Disk(Disk {
+            block_bytes,
+            limits,
+            protection,
+            passthrough,
+            ..Disk::new(name, storage)
+        }))?;
         self.add(namespace)
     }
 }

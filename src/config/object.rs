@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::ana::Ana;
 use super::keys::{Dhchap, KeyFile, KeyFiles};
 use super::value::{Hex, is_default, text};
-use super::{Error, transports};
+use super::{Error, Passthrough, Protection, transports};
 use crate::size;
 
 /// Options that a transport reads for itself.
@@ -165,6 +165,9 @@ pub struct Transport {
     pub name: String,
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Settings,
+    /// Namespaces that RPC adds from now on hide their protection information.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hide_protection: bool,
 }
 
 /// What SPDK calls a bdev.
@@ -178,16 +181,33 @@ pub struct Disk {
     pub uuid: Option<Uuid>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub limits: Limits,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protection: Option<Protection>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub passthrough: Option<Passthrough>,
 }
 
 impl Disk {
     pub fn new(name: String, storage: Storage) -> Self {
-        Self { name, storage, block_bytes: 512, uuid: None, limits: Limits::default() }
+        let (uuid, limits, protection, passthrough) = Default::default();
+        Self { name, storage, block_bytes: 512, uuid, limits, protection, passthrough }
+    }
+
+    /// The size of storage on which hosts find `size_bytes`.
+    pub fn room_for(&self, size_bytes: u64) -> u64 {
+        self.protection.map_or(size_bytes, |it| it.room_for(size_bytes, self.block_bytes))
+    }
+
+    /// How many blocks hosts find on storage of `size_bytes`.
+    pub fn blocks_in(&self, size_bytes: u64) -> u64 {
+        let plain = size_bytes / u64::from(self.block_bytes);
+        self.protection.map_or(plain, |it| it.blocks_in(size_bytes, self.block_bytes))
     }
 
     /// Whether `new` describes this disk, perhaps grown.
     pub fn is_same_disk(&self, new: &Self) -> bool {
-        self.block_bytes == new.block_bytes
+        (self.block_bytes, self.protection, &self.passthrough)
+            == (new.block_bytes, new.protection, &new.passthrough)
             && match (&self.storage, &new.storage) {
                 (Storage::Null(old), Storage::Null(new)) => old <= new,
                 (old, new) => old == new,
@@ -196,6 +216,8 @@ impl Disk {
 
     fn check(&self) -> Result<(), Error> {
         let Self { name, block_bytes, .. } = self;
+        self.protection.map(Protection::format).transpose()?;
+        let direct = matches!(self.storage, Storage::File { direct: true, .. });
         let cause = match self.storage {
             _ if name.is_empty() || name.len() > 255 || name.contains(char::is_control) => {
                 format!("the disk name {name:?} is not 1 to 255 bytes without control characters")
@@ -205,6 +227,13 @@ impl Disk {
             }
             _ if self.uuid.is_some_and(|uuid| uuid.is_nil()) => {
                 "a UUID must not be zero; leave it out to have one made".to_owned()
+            }
+            _ if direct && self.protection.is_some() => {
+                "protection needs the page cache; leave direct out".to_owned()
+            }
+            _ if !direct && self.passthrough.is_some() => {
+                "passthrough goes around the page cache; name an NVMe device and set direct"
+                    .to_owned()
             }
             Storage::Memory(0) | Storage::Null(0) => {
                 format!("the disk's size is zero; make it at least {block_bytes} bytes")
@@ -356,6 +385,9 @@ pub struct Namespace {
     /// By default, the bytes of the UUID.
     pub nguid: Option<Hex<16>>,
     pub eui64: Option<Hex<8>>,
+    /// Insert and strip, if its disk has protection information.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hide_protection: bool,
     /// By default, its `nsid`.
     #[serde(skip_serializing_if = "is_default")]
     pub ana_group: Option<u32>,

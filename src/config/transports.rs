@@ -12,7 +12,7 @@ pub fn register(target: &Target) -> Result<(), Error> {
 }
 
 /// Refuses a transport that is not built in, or settings that it does not take.
-pub fn check(Transport { name, settings }: &Transport) -> Result<(), Error> {
+pub fn check(Transport { name, settings, .. }: &Transport) -> Result<(), Error> {
     let checked = match name.as_str() {
         "rdma" => longbus_rdma::Rdma.create(&json!(settings)).map(drop),
         "tcp" => longbus_tcp::Tcp.create(&json!(settings)).map(drop),

@@ -121,7 +121,10 @@ fn namespace(args: &Args, controller: &Controller) -> Result<Namespace> {
     };
     let namespace =
         controller.namespace(id).with_context(|| format!("cannot use namespace {id}"))?;
-    ensure!(namespace.metadata_bytes == 0, "namespace {id} has metadata, which is not supported");
+    ensure!(
+        namespace.metadata_bytes == 0 || namespace.protection.is_some(),
+        "namespace {id} has metadata other than protection information, which is not supported"
+    );
     ensure!(
         namespace.block_bytes <= MAX_COMMAND_BYTES,
         "namespace {id} has blocks above {}, which are not supported",

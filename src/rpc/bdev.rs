@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::Method::{Call, Change};
 use super::{Method, Params};
-use crate::config::{Command, Disk, Error, Key, Object, Storage};
+use crate::config::{Command, Disk, Error, Key, Object, Protection, Storage};
 use crate::serve::{Current, Server};
 
 pub const MIB: u64 = 1 << 20;
@@ -56,9 +56,7 @@ fn create_sized(
 ) -> Result<Command, Error> {
     let block_bytes: u32 = params.required("block_size")?;
     let size_bytes = product(params.required("num_blocks")?, block_bytes.into())?;
-    params.unsupported(&["md_size", "dif_type", "dif_is_head_of_md", "dif_pi_format"])?;
     params.tuning(&[
-        "md_interleave",
         "numa_id",
         "optimal_io_boundary",
         "optimal_write_size",
@@ -84,7 +82,45 @@ fn create_file(params: &mut Params, uring: bool) -> Result<Command, Error> {
 
 fn create(params: &mut Params, disk: Disk) -> Result<Command, Error> {
     let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
-    Ok(Command::Add(Object::Disk(Disk { uuid, ..disk })))
+    let (protection, passthrough) = (protection(params)?, params.optional("passthrough")?);
+    Ok(Command::Add(Object::Disk(Disk { uuid, protection, passthrough, ..disk })))
+}
+
+fn protection(params: &mut Params) -> Result<Option<Protection>, Error> {
+    let kind = params.optional("dif_type")?.filter(|kind| *kind != 0);
+    let Some(kind) = kind else {
+        params.tuning(&["md_interleave"]);
+        return params
+            .unsupported(&["md_size", "dif_is_head_of_md", "dif_pi_format"])
+            .map(|()| None);
+    };
+    // The information is all of the metadata, so it is at the head as much as at the tail.
+    params.flag("dif_is_head_of_md")?;
+    params.only("md_interleave", |interleaved| interleaved == true)?;
+    match (
+        params.optional::<u32>("dif_pi_format")?.unwrap_or(0),
+        params.required::<u32>("md_size")?,
+    ) {
+        (0, 8) => Ok(Some(Protection { kind, guard_bits: 16 })),
+        (2, 16) => Ok(Some(Protection { kind, guard_bits: 64 })),
+        (format, size) => Err(Error::invalid(format!(
+            "dif_pi_format {format} with md_size {size} is not supported; use 0 with 8, or 2 with 16"
+        ))),
+    }
+}
+
+/// Adds a disk's protection information and passthrough to its parameters or description.
+pub fn describe_integrity(disk: &Disk, object: &mut Value) {
+    if let Some(protection) = disk.protection {
+        object["md_size"] = json!(protection.bytes());
+        object["md_interleave"] = json!(true);
+        object["dif_type"] = json!(protection.kind);
+        object["dif_is_head_of_md"] = json!(false);
+        object["dif_pi_format"] = json!(if protection.guard_bits == 64 { 2 } else { 0 });
+    }
+    if let Some(allowed) = &disk.passthrough {
+        object["passthrough"] = json!(allowed);
+    }
 }
 
 fn product(count: u64, unit: u64) -> Result<u64, Error> {

@@ -74,12 +74,12 @@ fn describe(server: &Server, current: &Current, disk: &Disk) -> Value {
         ),
     };
     let claimed = current.model.namespace_of(&disk.name).is_some();
-    compact(json!({
+    let mut object = compact(json!({
         "name": disk.name,
         "aliases": disk.uuid.as_slice(),
         "product_name": product,
         "block_size": disk.block_bytes,
-        "num_blocks": info.map_or(0, |info| info.size_bytes / u64::from(info.block_bytes)),
+        "num_blocks": info.map_or(0, |info| disk.blocks_in(info.size_bytes)),
         "preferred_write_alignment": 0,
         "preferred_write_granularity": 0,
         "optimal_write_size": 0,
@@ -94,7 +94,9 @@ fn describe(server: &Server, current: &Current, disk: &Disk) -> Value {
         "supported_io_types": io_types,
         "driver_specific": driver,
         "offline": current.offline.get(&Key::Disk(disk.name.clone())).map(Error::to_string),
-    }))
+    }));
+    super::bdev::describe_integrity(disk, &mut object);
+    object
 }
 
 pub fn limits_json(limits: &Limits) -> Value {

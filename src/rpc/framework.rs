@@ -72,7 +72,9 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
             json!({ "dhchap_digests": one.hashes, "dhchap_dhgroups": one.groups }),
         ),
         Object::Transport(one) => {
-            ("nvmf_create_transport", transport_json(&one.name, &json!(one.settings)))
+            let mut params = transport_json(&one.name, &json!(one.settings));
+            params["dif_insert_or_strip"] = json!(one.hide_protection);
+            ("nvmf_create_transport", params)
         }
         Object::Subsystem(one) => (
             "nvmf_create_subsystem",
@@ -99,6 +101,7 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
                 "uuid": one.uuid,
                 "nguid": one.nguid,
                 "eui64": one.eui64,
+                "hide_metadata": one.hide_protection.then_some(true),
                 "anagrpid": one.ana_group,
                 "no_auto_visible": one.hosts.is_some(),
                 "disable_reservations": one.disable_reservations.then_some(true),
@@ -121,8 +124,10 @@ fn calls(object: &Object) -> Vec<(String, Value)> {
     [vec![(method.to_owned(), params)], paths::calls(object)].concat()
 }
 
-fn disk_calls(Disk { name, storage, block_bytes, uuid, limits }: &Disk) -> Vec<(String, Value)> {
+fn disk_calls(disk: &Disk) -> Vec<(String, Value)> {
+    let Disk { name, storage, block_bytes, uuid, limits, .. } = disk;
     let mut params = json!({ "name": name, "block_size": block_bytes, "uuid": uuid });
+    super::bdev::describe_integrity(disk, &mut params);
     match storage {
         Storage::Memory(bytes) | Storage::Null(bytes) => {
             params["num_blocks"] = json!(bytes / u64::from(*block_bytes));

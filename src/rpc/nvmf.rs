@@ -87,9 +87,10 @@ fn create_transport(_: &Current, params: &mut Params) -> Result<Command, Error> 
     {
         settings.extend(params.optional(theirs)?.map(|value| ((*ours).to_owned(), value)));
     }
-    params.unsupported(&["dif_insert_or_strip", "masked_oncs", "masked_fuses"])?;
+    params.unsupported(&["masked_oncs", "masked_fuses"])?;
     params.tuning(TRANSPORT_TUNING);
-    Ok(Command::Add(Object::Transport(Transport { name, settings })))
+    let hide_protection = params.flag("dif_insert_or_strip")?;
+    Ok(Command::Add(Object::Transport(Transport { name, settings, hide_protection })))
 }
 
 fn create_subsystem(_: &Current, params: &mut Params) -> Result<Command, Error> {
@@ -117,7 +118,6 @@ fn allow_any_host(current: &Current, params: &mut Params) -> Result<Command, Err
 fn add_namespace(current: &Current, params: &mut Params) -> Result<Command, Error> {
     let subsystem: String = params.required("nqn")?;
     params.object("namespace", |params| {
-        params.unsupported(&["hide_metadata"])?;
         let disk = current.model.disk_or_alias(&params.required::<String>("bdev_name")?)?;
         let is_free = |nsid: &u32| current.is_free(&Key::Namespace(subsystem.clone(), *nsid));
         let nsid = params.optional("nsid")?.filter(|nsid| *nsid != 0);
@@ -130,6 +130,8 @@ fn add_namespace(current: &Current, params: &mut Params) -> Result<Command, Erro
             uuid: uuid.or(disk.uuid),
             nguid: params.optional("nguid")?.and_then(Hex::nonzero),
             eui64: params.optional("eui64")?.and_then(Hex::nonzero),
+            hide_protection: params.flag("hide_metadata")?
+                || current.model.transports().any(|it| it.hide_protection),
             ana_group: params.optional("anagrpid")?.filter(|group| *group != 0),
             hosts: params.flag("no_auto_visible")?.then(Default::default),
             disable_reservations: params.flag("disable_reservations")?,

@@ -47,7 +47,10 @@ fn get_transports(server: &Server, params: &mut Params) -> Result<Value, Error> 
         let mut object = transport_json(name, settings);
         object["max_io_size"] = json!(server.effects.options.max_transfer_bytes);
         object["max_aq_depth"] = settings["queue_depth"].clone();
-        for off in ["dif_insert_or_strip", "zcopy", "disable_command_passthru"] {
+        let hides =
+            server.current().model.transports().any(|it| it.name == *name && it.hide_protection);
+        object["dif_insert_or_strip"] = json!(hides);
+        for off in ["zcopy", "disable_command_passthru"] {
             object[off] = json!(false);
         }
         let unused = "iobuf_small_cache_size iobuf_large_cache_size sock_priority \

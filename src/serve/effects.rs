@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use longbus_block::{Backend, FileDisk, FileOptions, FileRecord, Info, MemoryDisk, NullDisk};
-use longbus_target::{NamespaceOptions, Options, Paused, RateLimits, Target};
+use longbus_target::{NamespaceOptions, Options, Paused, Protection, RateLimits, Target};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::json;
@@ -124,7 +124,7 @@ impl Effects {
             Object::Disk(disk) => {
                 let backend = self.disk(&disk.name)?.backend;
                 if let Storage::Null(size_bytes) = disk.storage {
-                    backend.rescan(Some(size_bytes))?;
+                    backend.rescan(Some(disk.room_for(size_bytes)))?;
                 }
                 let open = OpenDisk { backend, definition: disk.clone() };
                 lock(&self.disks).insert(disk.name.clone(), open);
@@ -225,7 +225,8 @@ impl Effects {
     }
 
     fn add_namespace(&self, namespace: &Namespace) -> Result<(), Error> {
-        let Namespace { subsystem, nsid, disk, uuid, nguid, eui64, .. } = namespace;
+        let Namespace { subsystem, nsid, disk, uuid, nguid, eui64, hide_protection, .. } =
+            namespace;
         let OpenDisk { backend, definition } = self.disk(disk)?;
         let mut options = NamespaceOptions::default();
         options.nsid = Some(*nsid);
@@ -239,6 +240,14 @@ impl Effects {
         let default = self.state_dir.as_ref().map(|at| at.join(format!("reservations-{own}.json")));
         if let Some(path) = namespace.reservation_file.clone().or(default) {
             options.reservation_record = Some(Arc::new(FileRecord::new(path)));
+        }
+        if let Some(protection) = definition.protection {
+            options.protection = Some(Protection::new(protection.format()?, *hide_protection));
+        }
+        if let (Some(allowed), Storage::File { path, read_only, .. }) =
+            (&definition.passthrough, &definition.storage)
+        {
+            options.handlers = super::passthrough::handlers(path, *read_only, allowed)?;
         }
         self.target.add_namespace(subsystem, backend, &options)?;
         Ok(self.target.set_limits(subsystem, *nsid, rate_limits(definition.limits))?)
@@ -294,8 +303,8 @@ impl Effects {
 
 pub fn open(disk: &Disk) -> Result<Arc<dyn Backend>, Error> {
     Ok(match &disk.storage {
-        Storage::Memory(size) => Arc::new(MemoryDisk::new(*size, disk.block_bytes)?),
-        Storage::Null(size) => Arc::new(NullDisk::new(*size, disk.block_bytes)?),
+        Storage::Memory(size) => Arc::new(MemoryDisk::new(disk.room_for(*size), disk.block_bytes)?),
+        Storage::Null(size) => Arc::new(NullDisk::new(disk.room_for(*size), disk.block_bytes)?),
         Storage::File { path, read_only, direct, uring: _ } => {
             let mut options = FileOptions::default();
             options.block_bytes = disk.block_bytes;

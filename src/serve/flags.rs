@@ -40,7 +40,11 @@ impl Flags {
         let mut objects = Vec::from_iter(args.mdns.then_some(Object::Mdns));
         if let Some(provider) = &args.rdma_provider {
             let settings = Settings::from_iter([("provider".into(), provider.as_str().into())]);
-            objects.push(Object::Transport(Transport { name: "rdma".into(), settings }));
+            objects.push(Object::Transport(Transport {
+                name: "rdma".into(),
+                settings,
+                hide_protection: false,
+            }));
         }
         if let Some(nqn) = &nqn {
             objects.extend(subsystem(nqn, &args.allow_host, disks));

@@ -9,6 +9,8 @@ mod statistics;
 
 mod clusters;
 
+mod integrity;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::{fs::PermissionsExt, net::UnixStream};

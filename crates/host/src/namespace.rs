@@ -2,6 +2,8 @@
 
 use longbus_wire::Command;
 use longbus_wire::identify::{self, cns, nidt};
+use longbus_wire::opcode::nvm;
+use longbus_wire::protection::{Format, Guard, Tags, Type};
 use longbus_wire::zerocopy::little_endian::U32;
 
 use crate::{Controller, Error, Result};
@@ -19,8 +21,10 @@ pub struct Namespace {
     pub block_count: u64,
     /// The size of a block: a power of two, at least 512.
     pub block_bytes: u32,
-    /// Metadata with each block. Block commands are refused unless this is zero.
+    /// Metadata with each block. Block commands are refused unless that is all `protection`.
     pub metadata_bytes: u16,
+    /// Its protection information, which block commands have the controller make and check.
+    pub protection: Option<Format>,
     /// The most that one Read or Write moves: a whole number of blocks.
     pub max_transfer_bytes: u32,
     /// Whether it is write protected.
@@ -42,14 +46,23 @@ impl Namespace {
     /// A Read, Write, Compare or Write Zeroes of `len_bytes` from block `first` on.
     #[inline]
     pub fn command(&self, opcode: u8, first: u64, len_bytes: usize) -> Result<Command> {
-        if self.metadata_bytes != 0 {
+        if self.metadata_bytes != 0 && self.protection.is_none() {
             return Err(Error::Unsupported("a namespace with metadata".into()));
         }
         let shift = self.block_bytes.trailing_zeros();
         let blocks = len_bytes >> shift;
         match u16::try_from(blocks.wrapping_sub(1)) {
             Ok(nlb) if blocks << shift == len_bytes => {
-                Ok(Command::blocks(opcode, self.id, first, nlb))
+                let mut command = Command::blocks(opcode, self.id, first, nlb);
+                if let Some(format) = self.protection {
+                    let checks = match (opcode, format.kind) {
+                        (nvm::WRITE_ZEROES, _) => 0,
+                        (_, Type::Three) => Tags::CHECK_GUARD,
+                        _ => Tags::CHECK_GUARD | Tags::CHECK_REFERENCE,
+                    };
+                    Tags::new(Tags::ACTION | checks, first).apply(&mut command);
+                }
+                Ok(command)
             }
             _ => Err(Error::Argument("a command covers 1 to 65,536 whole blocks")),
         }
@@ -78,6 +91,29 @@ impl Controller {
         }
     }
 
+    /// A namespace's protection information, if that is all of its metadata.
+    fn protection(&self, id: u32, data: &identify::Namespace) -> Result<Option<Format>> {
+        let kind = match data.dps & 7 {
+            1 => Type::One,
+            2 => Type::Two,
+            3 => Type::Three,
+            _ => return Ok(None),
+        };
+        let guard = match data.format().ms.get() {
+            8 => Guard::Crc16,
+            16 => {
+                let more: identify::NvmNamespace =
+                    self.fetch(identify::command(cns::COMMAND_SET_NAMESPACE, id))?;
+                if more.elbaf[data.format_index()] != 2 << 7 {
+                    return Ok(None);
+                }
+                Guard::Crc64
+            }
+            _ => return Ok(None),
+        };
+        Ok(Some(Format::new(kind, guard)))
+    }
+
     /// Describes an active namespace of the NVM command set.
     pub fn namespace(&self, id: u32) -> Result<Namespace> {
         let data: identify::Namespace = self.fetch(identify::command(cns::NAMESPACE, id))?;
@@ -102,6 +138,7 @@ impl Controller {
             block_count,
             block_bytes,
             metadata_bytes: format.ms.get(),
+            protection: self.protection(id, &data)?,
             max_transfer_bytes: self.max_transfer_bytes().min(block_bytes.saturating_mul(1 << 16)),
             read_only: data.nsattr & 1 != 0,
             uuid: descriptor(&descriptors, nidt::UUID),

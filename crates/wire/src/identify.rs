@@ -236,7 +236,12 @@ layout! {
 impl Namespace {
     /// The format in use.
     pub fn format(&self) -> LbaFormat {
-        self.lbaf[usize::from(self.flbas & 0x0f | self.flbas >> 1 & 0x30)]
+        self.lbaf[self.format_index()]
+    }
+
+    /// The number of the format in use.
+    pub fn format_index(&self) -> usize {
+        usize::from(self.flbas & 0x0f | self.flbas >> 1 & 0x30)
     }
 }
 

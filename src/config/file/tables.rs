@@ -17,7 +17,7 @@ use uuid::Uuid;
 use crate::config::ana::State;
 use crate::config::keys::Dhchap;
 use crate::config::value::{Hex, Short, Size, is_default, text};
-use crate::config::{Error, Referral, Settings, Storage};
+use crate::config::{Error, Passthrough, Protection, Referral, Settings, Storage};
 use crate::serve::cpus;
 
 #[derive(Default, Deserialize, Serialize)]
@@ -129,6 +129,10 @@ pub struct NamespaceTable {
     pub hosts: Option<BTreeSet<String>>,
     pub reservations: Option<bool>,
     pub reservation_file: Option<PathBuf>,
+    pub protection: Option<Protection>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hide_protection: bool,
+    pub passthrough: Option<Passthrough>,
     pub max_iops: Option<u64>,
     pub max_bandwidth: Option<Size>,
     pub max_read_bandwidth: Option<Size>,

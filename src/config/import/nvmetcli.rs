@@ -130,6 +130,7 @@ fn add_namespace(model: &mut Model, subsystem: &str, saved: &Value) -> Result<()
     let name = default_disk_name(subsystem, nsid);
     let group = parsed(&saved["ana"], "grpid")?.or(parsed(saved, "ana_grpid")?).unwrap_or(1);
     let namespace = Namespace {
+        hide_protection: false,
         subsystem: subsystem.to_owned(),
         nsid,
         disk: name.clone(),
