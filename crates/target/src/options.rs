@@ -25,7 +25,7 @@ pub struct Options {
     /// The size of the pool of data buffers, 256 MiB by default and at least one transfer. Only
     /// what has been in use at once takes memory.
     pub pool_bytes: usize,
-    /// The most data in one command: a power of two from 8 KiB to 2 MiB, 512 KiB by default.
+    /// The most data in one command: a power of two from 8 KiB to 2 MiB, 1 MiB by default.
     pub max_transfer_bytes: u32,
     /// The most connections; further ones are closed at once. 16,384 by default.
     pub max_connections: usize,
@@ -40,7 +40,7 @@ impl Default for Options {
         Self {
             cpus: Vec::new(),
             pool_bytes: 256 << 20,
-            max_transfer_bytes: 512 << 10,
+            max_transfer_bytes: 1 << 20,
             max_connections: 16_384,
             stall_timeout: Duration::from_secs(30),
             spin: Duration::from_micros(50),
