@@ -116,11 +116,15 @@ check_ext4() {
     step 'a controller reset under load'
     sync
     before=$(completed_writes)
-    verified_fio --name busy --filename /mnt/busy --bsrange 4k-256k --size 8m --fsync 32 \
-        --verify_backlog 64 --time_based --runtime 4 &
+    rm -f was-reset
+    until [[ -e was-reset ]]; do
+        verified_fio --name busy --filename /mnt/busy --bsrange 4k-256k --size 8m --fsync 32 \
+            --verify_backlog 64 --time_based --runtime 4
+    done &
     writer=$!
     until (($(completed_writes) > before + 100)); do kill -0 $writer; done
     echo 1 >"/sys/class/nvme/${controller##*/}/reset_controller"
+    touch was-reset
     wait $writer
     md5sum /mnt/busy /mnt/kept >sums
     umount /mnt
