@@ -1,15 +1,19 @@
 //! Listening, and judging what a host asks for.
 
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{io, iter};
 
 use longbus_target::transport::{self, Connection};
-use longbus_verbs::{self as verbs, ConnectionRequest, Device, Parameters, Progress, Provider};
+use longbus_verbs::{
+    self as verbs, ConnectionRequest, Device, Event, EventFilter, Notifier, Parameters, Progress,
+    Provider,
+};
 use longbus_wire::rdma::{Accept, Reject, Request, reject};
 use longbus_wire::zerocopy::{FromBytes, IntoBytes};
+use rustix::event::epoll;
 use serde_json::{Value, json};
 
 use crate::adapter::{Adapter, Adapters};
@@ -19,10 +23,12 @@ use crate::options::{Choice, ListenerOptions, Options};
 const MAX_LANES: usize = 256;
 
 pub(crate) struct Listener {
-    /// The adapter keeps the pool registered between connections. Both go with their device, whose
-    /// removal may wait for that.
-    open: Option<(verbs::Listener, Arc<Adapter>)>,
-    descriptor: OwnedFd,
+    /// It goes with its device, whose removal may wait for that. One on a wildcard stays.
+    inner: Option<verbs::Listener>,
+    /// The adapter keeps the pool registered between connections.
+    device: Option<(Arc<Adapter>, Notifier)>,
+    /// Readable when `inner` or the notifier is.
+    either: OwnedFd,
     address: SocketAddr,
     provider: Choice,
     options: Options,
@@ -47,19 +53,33 @@ impl Listener {
         // Pinning the pool is slow and can fail, so it is better done now than on an I/O thread.
         let adapter = adapters.get(&device)?;
         let inner = device.listen(at.port(), verbs::Transport::Rc)?;
+        let events = device.notify(EventFilter::FATAL)?;
+        let either = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for fd in [inner.as_fd(), events.as_fd()] {
+            epoll::add(&either, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        }
         Ok(Self {
-            descriptor: inner.as_fd().try_clone_to_owned()?,
+            either,
             address: inner.local_address(),
             provider: if adapter.is_engine() { Choice::Engine } else { Choice::Hardware },
-            open: Some((inner, adapter)),
+            inner: Some(inner),
+            device: Some((adapter, events)),
             options,
         })
+    }
+
+    fn next_request(&self) -> verbs::Result<Option<ConnectionRequest>> {
+        let mut events = iter::from_fn(|| self.device.as_ref()?.1.try_next());
+        if events.any(|event| event == Event::DeviceRemoved) {
+            return Err(verbs::Error::DeviceRemoved);
+        }
+        self.inner.as_ref().map_or(Ok(None), verbs::Listener::try_request)
     }
 }
 
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.descriptor.as_fd()
+        self.either.as_fd()
     }
 }
 
@@ -73,10 +93,11 @@ impl transport::Listener for Listener {
     }
 
     fn accept(&mut self) -> io::Result<Option<Connection>> {
-        let Some((inner, _)) = &self.open else { return Ok(None) };
-        let request = inner.try_request().inspect_err(|error| {
-            self.open.take_if(|_| *error == verbs::Error::DeviceRemoved);
-        });
+        let request = self.next_request();
+        if matches!(request, Err(verbs::Error::DeviceRemoved)) {
+            self.device = None;
+            self.inner.take_if(|_| !self.address.ip().is_unspecified());
+        }
         let Some(request) = request? else { return Ok(None) };
         let (peer, local) = (request.peer_address(), request.local_address());
         match judge(request.parameters(), &self.options) {

@@ -27,6 +27,8 @@ pub enum Event {
     },
     /// The device or a shared receive queue failed.
     DeviceFatal,
+    /// The device is being removed. The kernel may wait until all that was made on it is dropped.
+    DeviceRemoved,
     /// A completion queue overflowed.
     Overrun,
     /// A shared receive queue fell below its limit, which is now disarmed.
@@ -46,7 +48,7 @@ bitflags! {
     /// Which events a [`Notifier`] gets.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct EventFilter: u32 {
-        /// [`Event::QueuePairFatal`] and [`Event::DeviceFatal`].
+        /// [`Event::QueuePairFatal`], [`Event::DeviceFatal`] and [`Event::DeviceRemoved`].
         const FATAL = 1;
         /// [`Event::Overrun`].
         const OVERRUN = 1 << 1;
@@ -60,7 +62,9 @@ bitflags! {
 impl Event {
     fn class(&self) -> EventFilter {
         match self {
-            Self::QueuePairFatal { .. } | Self::DeviceFatal => EventFilter::FATAL,
+            Self::QueuePairFatal { .. } | Self::DeviceFatal | Self::DeviceRemoved => {
+                EventFilter::FATAL
+            }
             Self::Overrun => EventFilter::OVERRUN,
             Self::SharedQueueLimit { .. } => EventFilter::SHARED_QUEUE_LIMIT,
             Self::PortUp(_) | Self::PortDown(_) | Self::PortChanged(_) => EventFilter::PORT,

@@ -1,6 +1,6 @@
 //! A device's context, and the thread that reads its asynchronous events.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 use rustix::event::{PollFd, PollFlags};
 
 use super::ffi::{self, Plain, Verbs};
+use super::removal::{Removal, release_removed_devices};
 use super::{Handle, set_nonblocking};
 use crate::event::{Doorbell, sleep_on};
 use crate::provider::{Subject, Subscribers};
@@ -18,13 +19,17 @@ pub(super) struct Context {
     pub(super) raw: Handle<ffi::ibv_context>,
     pub(super) subscribers: Subscribers,
     gone: AtomicBool,
+    removal: Removal,
     stop: Doorbell,
 }
 
 impl Context {
     pub(super) fn new(verbs: &'static Verbs, raw: Handle<ffi::ibv_context>) -> Result<Self> {
         let (subscribers, stop) = (Subscribers::default(), Doorbell::new()?);
-        let context = Self { verbs, raw, subscribers, gone: false.into(), stop };
+        // SAFETY: the descriptor is open for as long as the context.
+        let device = unsafe { BorrowedFd::borrow_raw(raw.fields().cmd_fd) };
+        let removal = Removal::watch(device).map_err(Error::system("watching for removal"))?;
+        let context = Self { verbs, raw, subscribers, gone: false.into(), removal, stop };
         set_nonblocking(context.events())?;
         Ok(context)
     }
@@ -41,7 +46,8 @@ impl Context {
 
     fn read_events(&self) {
         let events = self.events();
-        let mut fds = [PollFd::new(&events, PollFlags::IN), PollFd::new(&self.stop, PollFlags::IN)];
+        let mut fds = [events, self.stop.as_fd(), self.removal.as_fd()]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         while sleep_on(&mut fds, None).is_ok() && fds[1].revents().is_empty() {
             let mut event = ffi::ibv_async_event::zeroed();
             // SAFETY: the context is live, and `event` has the C layout.
@@ -52,6 +58,11 @@ impl Context {
                 }
                 // SAFETY: as above.
                 unsafe { (self.verbs.ibv_ack_async_event)(&raw mut event) };
+            }
+            if !fds[2].revents().is_empty() && self.removal.has_begun() {
+                self.gone.store(true, Ordering::Relaxed);
+                self.subscribers.raise(Subject::Device, &Event::DeviceRemoved);
+                release_removed_devices();
             }
             if self.is_gone() || fds[0].revents().intersects(PollFlags::ERR | PollFlags::HUP) {
                 return;

@@ -298,6 +298,8 @@ library!(Verbs, verbs, "libibverbs.so.1", "libibverbs 32 or later (Debian: libib
 });
 
 library!(Manager, manager, "librdmacm.so.1", "librdmacm 23 or later (Debian: librdmacm1)" {
+    fn rdma_get_devices(*mut c_int) -> *mut *mut ibv_context;
+    fn rdma_free_devices(*mut *mut ibv_context);
     fn rdma_create_event_channel() -> *mut rdma_event_channel;
     fn rdma_destroy_event_channel(*mut rdma_event_channel);
     fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int;

@@ -12,6 +12,7 @@ mod id;
 mod layout_test;
 mod path;
 mod queue;
+mod removal;
 
 use std::ffi::c_int;
 use std::io;
