@@ -87,8 +87,7 @@ impl Admin {
             }
             longest = longest.min(*due - now);
         }
-        // Only a socket becomes writable, so no sleep may come before the sending.
-        let mut progress = self.queue.send().and_then(|()| self.queue.turn(longest));
+        let mut progress = self.queue.turn(longest);
         while let Some(done) = self.queue.pop() {
             match done.tag {
                 CALL => self.answer = Some(done),

@@ -187,9 +187,10 @@ impl Queue {
         }
     }
 
-    /// Sleeps for at most `longest` until there may be something to do, and does it.
+    /// Sends, sleeps for at most `longest` until there may be something to do, and does it.
     pub(crate) fn turn(&mut self, longest: Duration) -> Result<()> {
-        self.check()?;
+        // Only a socket becomes writable, so no sleep may come before the sending.
+        self.send()?;
         let longest = longest.min(self.next_check.saturating_duration_since(Instant::now()));
         transport::sleep(self.as_fd(), self.has_unsent(), longest)?;
         self.poll()
