@@ -5,6 +5,7 @@ mod exports;
 mod monitor;
 mod network;
 mod process;
+mod rdma;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
