@@ -6,6 +6,7 @@ set -Eeuo pipefail
 transport=$1 nqn=$2
 shift 2
 address=(--transport "$transport" --traddr "$HOST_IP" --trsvcid 4420)
+here=$PWD/tests/guest
 cd "$(mktemp -d -p /run)"
 trap 'echo "FAILED at line $LINENO: $BASH_COMMAND"; dmesg | tail -n 40' ERR
 
@@ -91,14 +92,16 @@ check_read_only() {
     cmp "${disk[4]}" "$SHARE/read-only.img"
 }
 
+# check_fio MIB [OPTION]...: MIB for each job of one block size, and four times that for mixed sizes.
 check_fio() {
-    local size jobs=()
+    local size jobs=() mib=$1
+    shift
     for size in 4k 8k 16k 64k 128k 256k 1m; do
-        jobs+=(--name "$size" --bs "$size" --offset $((${#jobs[@]} / 2))m --size 4m)
+        jobs+=(--name "$size" --bs "$size" --offset $((${#jobs[@]} / 2))m --size "${mib}m")
     done
-    verified_fio --filename "${disk[1]}" "${jobs[@]}"
-    verified_fio --name direct --filename "${disk[2]}" --bsrange 4k-1m --size 16m
-    verified_fio --name memory --filename "${disk[3]}" --bsrange 512-1m --size 16m
+    verified_fio "$@" --filename "${disk[1]}" "${jobs[@]}"
+    verified_fio "$@" --name direct --filename "${disk[2]}" --bsrange 4k-1m --size $((4 * mib))m
+    verified_fio "$@" --name memory --filename "${disk[3]}" --bsrange 512-1m --size $((4 * mib))m
 }
 
 completed_writes() {
@@ -141,10 +144,34 @@ check_ext4() {
     umount /mnt
 }
 
+# When Soft-RoCE sends a command again, it also repeats the memory registrations queued behind it,
+# which fails the queue pair. So a host that registers memory loses no commands here, and the host
+# that loses any packet registers none: its buffers are contiguous, and have one key for them all.
+check_loss() {
+    "$here/lossy-roce" host
+    step 'losing 1% of all packets'
+    rmmod nvme-rdma
+    modprobe nvme-rdma register_always=N
+    echo 100 >/proc/sys/vm/nr_hugepages
+    connect '--tos 32'
+    check_fio 1 --iomem mmaphuge --hugepage-size 2m
+    disconnect
+
+    step 'losing 1% of the data, responses and connection messages'
+    rmmod nvme-rdma
+    modprobe nvme-rdma
+    connect '--tos 64'
+    check_fio 1
+    check_ext4 '--tos 64'
+    disconnect
+    nft list ruleset >"$SHARE/dropped.host"
+}
+
 # Fails on any warning, and on anything that the NVMe host says beyond its routine.
 check_kernel_log() {
     local routine='new ctrl: |Removing ctrl: |creating [0-9]+ I/O queues|mapped [0-9/]+ default'
     routine+='|no usable path - requeuing I/O$|callbacks suppressed$'
+    routine+='|: enabling unsafe global rkey$|^hrtimer: interrupt took '
     routine+='|^EXT4-fs \(nvme[0-9n]+\): (mounted|unmounting) filesystem'
     expect 'new ctrl: ' dmesg --notime
     dmesg --notime --level emerg,alert,crit,err,warn >complaints
@@ -158,6 +185,10 @@ expect "^subnqn: +$nqn\$" nvme discover "${address[@]}"
 grep -Eq "^traddr: +$HOST_IP\$" output
 
 for options in "$@"; do
+    if [[ $options == lossy ]]; then
+        check_loss
+        continue
+    fi
     step "connect ${options:-with the defaults}"
     connect "$options"
     step nvme-cli
@@ -166,7 +197,7 @@ for options in "$@"; do
     check_io_commands "${disk[3]}"
     check_read_only
     step 'fio, verified'
-    check_fio
+    check_fio 4
     step ext4
     check_ext4 "$options"
     disconnect
