@@ -3,6 +3,7 @@
 mod client;
 mod http;
 mod prometheus;
+pub mod reopen;
 mod snapshot;
 pub mod status;
 pub mod top;

@@ -1,4 +1,4 @@
-//! Asking a running server for its snapshot.
+//! Calling a running server.
 
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
-use serde_json::Value;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 use super::Snapshot;
 use crate::rpc::socket;
@@ -25,27 +26,32 @@ pub struct Control {
 }
 
 #[derive(Deserialize)]
-struct Reply {
-    result: Option<Snapshot>,
+struct Reply<T> {
+    result: Option<T>,
     #[serde(default)]
     error: Value,
 }
 
 impl Control {
     pub fn snapshot(&self) -> Result<Snapshot> {
+        self.call("longbus_get_snapshot", &json!({}))
+    }
+
+    pub fn call<T: DeserializeOwned>(&self, method: &str, params: &Value) -> Result<T> {
+        let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
         let own = || socket::default_path().filter(|path| path.exists());
         let path = self.control.clone().or_else(own).unwrap_or_else(|| SERVICE_SOCKET.into());
-        ask(&path).with_context(|| format!("cannot ask the server at {}", path.display()))
+        ask(&path, &request).with_context(|| format!("cannot ask the server at {}", path.display()))
     }
 }
 
-fn ask(path: &Path) -> Result<Snapshot> {
+fn ask<T: DeserializeOwned>(path: &Path, request: &Value) -> Result<T> {
     let mut stream = UnixStream::connect(path).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => anyhow!("{error}; run this as the server's user or as root"),
         _ => anyhow!("{error}; start `longbus serve`, or name its socket with --control"),
     })?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(br#"{"jsonrpc":"2.0","id":1,"method":"longbus_get_snapshot"}"#)?;
+    stream.write_all(request.to_string().as_bytes())?;
     let mut line = String::new();
     match BufReader::new(stream).read_line(&mut line) {
         Ok(0) => bail!("it closed the connection"),

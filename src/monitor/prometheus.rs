@@ -20,7 +20,12 @@ impl Display for Page<'_> {
 
         family(f, "longbus_build_info", "The version.", [(label("version", version), 1)])?;
         family(f, "process_cpu_seconds_total", "User and system time.", [("", cpu_seconds)])?;
-        family(f, "longbus_offline_objects", "Objects that did not start.", [("", offline.len())])?;
+        family(
+            f,
+            "longbus_offline_objects",
+            "Objects that did not start, or have failed.",
+            [("", offline.len())],
+        )?;
         let disks =
             namespaces.iter().map(|(of, one)| (format!("{of},{}", label("disk", &one.disk)), 1));
         family(f, "longbus_namespace_info", "The disk behind a namespace.", disks)?;

@@ -18,7 +18,7 @@ pub struct Snapshot {
     /// User and system time of all threads.
     pub cpu_seconds: f64,
     pub subsystems: Vec<Subsystem>,
-    /// All that could not start.
+    /// All that could not start, or has failed since.
     pub offline: Vec<Offline>,
 }
 
@@ -97,8 +97,8 @@ impl Snapshot {
     /// It waits for no disk and no I/O thread.
     pub fn of(server: &Server) -> Self {
         let (mut offline, mut missing) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        let current = server.current();
-        for (key, error) in &current.offline {
+        let (unusable, current) = (server.offline(), server.current());
+        for (key, error) in &unusable {
             offline.push(Offline { object: key.to_string(), reason: error.to_string() });
             if let Some(Object::Namespace(namespace)) = current.model.get(key) {
                 let disk = current.model.disk(&namespace.disk);
@@ -131,8 +131,14 @@ impl Subsystem {
         let mut namespaces: Vec<_> =
             status.namespaces.into_iter().map(Namespace::new).chain(missing).collect();
         namespaces.sort_by_key(|namespace| namespace.nsid);
-        // One that came online between the two readings is in both.
-        namespaces.dedup_by_key(|namespace| namespace.nsid);
+        // One whose disk failed after it had started is in both lists.
+        namespaces.dedup_by(|missing, served| {
+            let same = missing.nsid == served.nsid;
+            if same {
+                served.offline = missing.offline.take();
+            }
+            same
+        });
         let mut controllers = BTreeMap::<_, Vec<_>>::new();
         for one in &status.controllers {
             controllers.entry(&one.host_nqn).or_default().extend(Controller::new(one));

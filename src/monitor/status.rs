@@ -48,7 +48,7 @@ impl Display for Snapshot {
         writeln!(f, "longbus {version}, process {pid}, {} subsystem(s)", subsystems.len())?;
         subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))?;
         if !offline.is_empty() {
-            writeln!(f, "\nOffline, until a reload succeeds:")?;
+            writeln!(f, "\nOffline:")?;
         }
         offline.iter().try_for_each(|Offline { object, reason }| {
             writeln!(f, "  {object}: {}", printable(reason))

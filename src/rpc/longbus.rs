@@ -12,11 +12,11 @@ pub const METHODS: &[(&str, Method)] = &[
     ("longbus_get_status", Call(get_status)),
     ("longbus_get_config", Call(get_config)),
     ("longbus_get_snapshot", Call(get_snapshot)),
+    ("longbus_reopen_disk", Call(reopen_disk)),
 ];
 
 fn get_status(server: &Server, _: &mut Params) -> Result<Value, Error> {
-    let current = server.current();
-    let offline = current.offline.iter().map(
+    let offline = server.offline().into_iter().map(
         |(key, error)| json!({ "object": key.to_string(), "key": key, "reason": error.to_string() }),
     );
     Ok(json!({
@@ -34,4 +34,12 @@ fn get_snapshot(server: &Server, _: &mut Params) -> Result<Value, Error> {
 fn get_config(server: &Server, _: &mut Params) -> Result<Value, Error> {
     let model = server.current().model.clone();
     crate::config::file::to_toml(&model).map(Value::String)
+}
+
+fn reopen_disk(server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let name: String = params.required("name")?;
+    params.finish()?;
+    server.reopen(&name)?;
+    let size_bytes = server.effects.disk_info(&name).map(|info| info.size_bytes);
+    Ok(json!({ "name": name, "size_bytes": size_bytes }))
 }

@@ -3,6 +3,8 @@
 //! The model's lock is never held while waiting for a disk or a host. Instead a change reserves
 //! the objects that it touches, so that only changes to those same objects wait for it.
 
+mod faults;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -252,14 +254,7 @@ impl Server {
             let namespace = self.serving(name);
             return self.effects.rescan(name, namespace.as_ref());
         }
-        self.carry_out(&mut change.steps);
-        self.save(record(&change.steps))?;
-        let current = self.current();
-        change
-            .steps
-            .iter()
-            .find_map(|step| current.offline.get(&step.key).cloned())
-            .map_or(Ok(()), Err)
+        self.restart(&mut change.steps)
     }
 
     /// Rescans every file that is online.

@@ -30,6 +30,8 @@ pub struct Info {
     pub volatile_cache: bool,
     /// Offsets and lengths need not be whole blocks after all.
     pub byte_addressable: bool,
+    /// Data has been lost. Commands, or at least flushes, fail so until the disk is opened anew.
+    pub fault: Option<Error>,
 }
 
 impl Info {
@@ -44,6 +46,7 @@ impl Info {
             read_only: false,
             volatile_cache: true,
             byte_addressable: false,
+            fault: None,
         }
     }
 }

@@ -12,6 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::ReadWriteFlags;
+use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use self::storage::{Medium, Storage};
 use crate::open_error::keep_size;
@@ -64,7 +65,8 @@ impl FileDisk {
 
 impl Backend for FileDisk {
     fn info(&self) -> Info {
-        Info { size_bytes: self.storage.size_bytes(), ..self.info.clone() }
+        let (size_bytes, fault) = (self.storage.size_bytes(), self.storage.fault());
+        Info { size_bytes, fault, ..self.info.clone() }
     }
 
     fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
@@ -74,7 +76,7 @@ impl Backend for FileDisk {
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
         let (port, storage) = (Port::new(&self.storage, io), Arc::clone(&self.storage));
-        Ok(Box::new(FileChannel { disk: self, storage, port }))
+        Ok(Box::new(FileChannel { disk: self, storage, port, watched_at: Timespec::default() }))
     }
 }
 
@@ -82,9 +84,26 @@ struct FileChannel {
     disk: Arc<FileDisk>,
     storage: Arc<Storage>,
     port: Port<Storage>,
+    /// When it last looked at the file's size.
+    watched_at: Timespec,
 }
 
 impl FileChannel {
+    /// Refuses what must not reach the file.
+    ///
+    /// A write past the end of a file that has shrunk turns what was lost into zeros, so the size
+    /// is looked at once in each tick of the kernel's clock. Only a write of the last block could
+    /// hide the loss for good, so that one always looks.
+    #[inline]
+    fn check(&mut self, kind: OpKind, offset: u64, len: u64) -> Result<(), Error> {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        if now != self.watched_at || offset.saturating_add(len) == self.storage.size_bytes() {
+            self.watched_at = now;
+            self.storage.watch();
+        }
+        self.storage.check(kind, offset, len)
+    }
+
     /// Starts a read or write on storage that can say when it would wait.
     fn transfer(&self, io: &mut Io, mut op: Op) -> Submitted {
         let storage = &*self.storage;
@@ -115,7 +134,7 @@ impl FileChannel {
 
 impl Channel for FileChannel {
     fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
-        if let Err(error) = self.storage.check(op.kind, op.offset_bytes, op.len_bytes) {
+        if let Err(error) = self.check(op.kind, op.offset_bytes, op.len_bytes) {
             return Submitted::Done(op.complete(Err(error)));
         }
         match (self.storage.medium, op.kind) {
@@ -132,10 +151,9 @@ impl Channel for FileChannel {
     }
 
     fn write_now(&mut self, offset_bytes: u64, data: &[u8]) -> Option<Result<(), Error>> {
-        let storage = &*self.storage;
-        (storage.medium == Medium::Memory).then(|| {
-            storage.check(OpKind::Write, offset_bytes, data.len() as u64)?;
-            transfer::write_slice(&storage.file, offset_bytes, data)
+        (self.storage.medium == Medium::Memory).then(|| {
+            self.check(OpKind::Write, offset_bytes, data.len() as u64)?;
+            transfer::write_slice(&self.storage.file, offset_bytes, data)
         })
     }
 }

@@ -82,6 +82,8 @@ impl Io {
         static TOLD: Once = Once::new();
         match Ring::new(&self.completer.0.waker) {
             Ok(ring) => self.ring = Some(Box::new(ring)),
+            // Descriptors may be free again by the next operation.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
             Err(error) => {
                 self.ring_refused = true;
                 TOLD.call_once(|| tracing::info!("no io_uring ({error}), so files use threads"));

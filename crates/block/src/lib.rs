@@ -47,6 +47,7 @@ mod op;
 mod open_error;
 mod page_map;
 mod record;
+mod room;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
@@ -57,3 +58,4 @@ pub use null::NullDisk;
 pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;
 pub use record::{FileRecord, Record, Watcher};
+pub use room::memory_limit_bytes;

@@ -21,6 +21,9 @@ const COLLAPSE_AT_PAGES: usize = PAGES_PER_HUGE * 3 / 4;
 const FORGET_AT_PAGES: usize = PAGES_PER_HUGE / 4;
 
 /// A disk in memory, which takes only as much as has been written and not deallocated.
+///
+/// When the machine or the process's control group is nearly out of memory, a write that needs
+/// more fails with [`Error::NoSpace`].
 #[derive(Debug)]
 pub struct MemoryDisk {
     info: Info,
@@ -96,6 +99,11 @@ impl Pages {
     #[inline]
     fn is_written(&self, range: Range<usize>) -> bool {
         self.written.all_set(touched(range, PAGE_BYTES))
+    }
+
+    #[inline]
+    fn make_room(&self, range: Range<usize>) -> Result<(), Error> {
+        if self.is_written(range.clone()) { Ok(()) } else { crate::room::take(range.len()) }
     }
 
     fn read(&self, mut offset: usize, data: &mut Buffers) {
@@ -187,7 +195,10 @@ impl Blocking for Pages {
         let range = self.locate(op.offset_bytes, op.len_bytes)?;
         match op.kind {
             OpKind::Read => self.read(range.start, &mut op.data),
-            OpKind::Write => self.write(range.start, &op.data),
+            OpKind::Write => {
+                self.make_room(range.clone())?;
+                self.write(range.start, &op.data);
+            }
             OpKind::Flush => {}
             OpKind::WriteZeroes | OpKind::Deallocate => self.discard(range)?,
         }
@@ -214,15 +225,20 @@ impl Channel for MemoryChannel {
     }
 
     fn write_now(&mut self, offset_bytes: u64, data: &[u8]) -> Option<Result<(), Error>> {
-        Some(self.pages.locate(offset_bytes, data.len() as u64).map(|range| {
+        Some(self.pages.locate(offset_bytes, data.len() as u64).and_then(|range| {
+            self.pages.make_room(range.clone())?;
             self.pages.memory.write_unpublished(range.start, data);
             self.pages.note_written(range);
+            Ok(())
         }))
     }
 
     fn lend(&mut self, access: Access, offset_bytes: u64, len_bytes: usize) -> Option<Lease> {
         let range = self.pages.locate(offset_bytes, len_bytes as u64).ok()?;
-        self.lent_for_writing |= access == Access::Write;
+        if access == Access::Write {
+            self.pages.make_room(range.clone()).ok()?;
+            self.lent_for_writing = true;
+        }
         let is_full = || self.pages.full.all_set(touched(range.clone(), HUGE_PAGE_BYTES));
         (access == Access::Write || is_full() || self.pages.is_written(range.clone()))
             .then(|| self.lender.lease(range.start, len_bytes))

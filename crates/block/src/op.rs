@@ -77,7 +77,8 @@ pub enum Error {
     /// An earlier flush failed, so writes may have been lost.
     #[error("an earlier sync failed, so written data may have been lost")]
     SyncFailed,
-    /// The file or device has become smaller than the disk, and what lay beyond is lost.
+    /// The file or device has become smaller than the disk, and what lay beyond is lost. Every
+    /// later operation fails too.
     #[error("the file has shrunk, so part of the disk is lost")]
     Shrunk,
     /// The operating system gave this error number.

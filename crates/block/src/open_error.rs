@@ -58,7 +58,7 @@ pub(crate) fn check_geometry(
 pub(crate) fn check_growth(info: &Info, size_bytes: u64) -> Result<(), OpenError> {
     if size_bytes < info.size_bytes {
         let cause = format!("it has shrunk from {} to {size_bytes} bytes", info.size_bytes);
-        let remedy = "remove it and add it again to serve what is left";
+        let remedy = "reopen it to serve what is left";
         return Err(OpenError::new(ErrorKind::InvalidInput, &info.description, cause, remedy));
     }
     check_geometry(&info.description, size_bytes, info.block_bytes)

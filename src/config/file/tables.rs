@@ -56,12 +56,13 @@ impl TargetTable {
         if let Some(list) = &self.cpus {
             options.cpus = cpus::parse(list).map_err(Error::invalid)?;
         }
-        if let Some(Size(bytes)) = self.pool_size {
-            options.pool_bytes = bytes.try_into().unwrap_or(usize::MAX);
-        }
         if let Some(Size(bytes)) = self.max_transfer {
             options.max_transfer_bytes = bytes.try_into().unwrap_or(u32::MAX);
         }
+        let share = longbus_block::memory_limit_bytes().map_or(u64::MAX, |bytes| bytes / 16);
+        let fitting = share.max(4 * u64::from(options.max_transfer_bytes));
+        let pool_bytes = self.pool_size.map_or(fitting.min(options.pool_bytes as u64), |it| it.0);
+        options.pool_bytes = pool_bytes.try_into().unwrap_or(usize::MAX);
         if self.max_connections == Some(0) || self.stall_timeout_ms == Some(0) {
             return Err(Error::invalid("max_connections and stall_timeout_ms must be at least 1"));
         }

@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use longbus_memory::{Buffer, PAGE_BYTES};
-use rustix::fs::{self, FallocateFlags, SeekFrom};
+use rustix::fs::{self, AtFlags, FallocateFlags, FileType, SeekFrom, StatxFlags};
 use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
 use super::claims::Claims;
@@ -53,13 +53,13 @@ pub(super) struct Storage {
     alignment: Alignment,
     read_only: bool,
     size_bytes: AtomicU64,
-    /// The smallest size that the file was ever seen to have. What lay beyond is lost, even if
-    /// the file has grown again.
-    intact_bytes: AtomicU64,
+    /// The file was once seen to be too small. What lay beyond is lost, even if it has grown again.
+    shrunk: AtomicBool,
     /// Present if blocks are smaller than sectors.
     claims: Option<Claims>,
     /// Held during a sync: the kernel reports lost writes to only one of several racing calls.
-    sync_failed: Mutex<bool>,
+    syncing: Mutex<()>,
+    sync_failed: AtomicBool,
 }
 
 impl Storage {
@@ -76,9 +76,10 @@ impl Storage {
             alignment,
             read_only: options.read_only,
             size_bytes: AtomicU64::new(size_bytes),
-            intact_bytes: AtomicU64::new(size_bytes),
+            shrunk: AtomicBool::new(false),
             claims: (options.block_bytes < alignment.sector_bytes).then(Claims::new),
-            sync_failed: Mutex::new(false),
+            syncing: Mutex::new(()),
+            sync_failed: AtomicBool::new(false),
         }
     }
 
@@ -86,21 +87,39 @@ impl Storage {
         self.size_bytes.load(Ordering::Acquire)
     }
 
+    pub(super) fn fault(&self) -> Option<Error> {
+        let faults = [(&self.shrunk, Error::Shrunk), (&self.sync_failed, Error::SyncFailed)];
+        faults.into_iter().find_map(|(seen, error)| seen.load(Ordering::Relaxed).then_some(error))
+    }
+
+    /// Notices if a regular file has shrunk, without waiting for its storage.
+    #[cold]
+    pub(super) fn watch(&self) {
+        let (size_bytes, flags) =
+            (self.size_bytes(), AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC);
+        if let Ok(now) = fs::statx(&self.file, c"", flags, StatxFlags::TYPE | StatxFlags::SIZE)
+            && FileType::from_raw_mode(now.stx_mode.into()).is_file()
+            && now.stx_size < size_bytes
+        {
+            self.shrunk.store(true, Ordering::Relaxed);
+        }
+    }
+
     /// Takes up the size that the file now has.
     pub(super) fn grow(&self, info: &Info) -> Result<(), OpenError> {
         let refuse = |kind, cause, remedy| OpenError::new(kind, &info.description, cause, remedy);
         let end = fs::seek(&self.file, SeekFrom::End(0))
             .map_err(|errno| refuse(errno.kind(), errno.to_string(), "check its storage"))?;
+        self.shrunk.fetch_or(end < info.size_bytes, Ordering::Relaxed);
         check_growth(info, end)?;
         let (invalid, sector) = (std::io::ErrorKind::InvalidInput, self.alignment.sector_bytes);
         if !end.is_multiple_of(sector.into()) {
             let cause = format!("direct I/O needs a whole number of {sector}-byte sectors");
             return Err(refuse(invalid, cause, "make it a little larger"));
         }
-        let order = Ordering::Relaxed;
-        if self.intact_bytes.compare_exchange(info.size_bytes, end, order, order).is_err() {
+        if self.shrunk.load(Ordering::Relaxed) {
             let cause = "it lost its end earlier".to_owned();
-            return Err(refuse(invalid, cause, "remove it and add it again"));
+            return Err(refuse(invalid, cause, "reopen it to accept the loss"));
         }
         self.size_bytes.fetch_max(end, Ordering::Release);
         Ok(())
@@ -112,10 +131,10 @@ impl Storage {
         let end = offset.saturating_add(len);
         if self.read_only && !matches!(kind, OpKind::Read | OpKind::Flush) {
             Err(Error::ReadOnly)
-        } else if end <= self.intact_bytes.load(Ordering::Relaxed) {
-            Ok(())
-        } else if end <= self.size_bytes() {
+        } else if self.shrunk.load(Ordering::Relaxed) {
             Err(Error::Shrunk)
+        } else if end <= self.size_bytes() {
+            Ok(())
         } else {
             Err(Error::Os(libc::EINVAL))
         }
@@ -142,10 +161,11 @@ impl Storage {
         }
     }
 
-    /// Records how much is left after a read met the end of the file, and returns its error.
+    /// Records that a read met the end of the file, and returns its error.
     #[cold]
     pub(super) fn met_end(&self) -> Error {
-        self.measure().err().unwrap_or(Error::Shrunk)
+        self.shrunk.store(true, Ordering::Relaxed);
+        Error::Shrunk
     }
 
     #[inline]
@@ -158,16 +178,17 @@ impl Storage {
     }
 
     fn measure(&self) -> Result<(), Error> {
+        let size_bytes = self.size_bytes();
         let end = fs::seek(&self.file, SeekFrom::End(0)).map_err(from_errno)?;
-        self.intact_bytes.fetch_min(end, Ordering::Relaxed);
-        self.check(OpKind::Read, 0, self.size_bytes())
+        self.shrunk.fetch_or(end < size_bytes, Ordering::Relaxed);
+        self.check(OpKind::Read, 0, size_bytes)
     }
 
     fn flush(&self) -> Result<(), Error> {
         if self.read_only {
             return Ok(());
         }
-        sticky_sync(&self.sync_failed, || {
+        sticky_sync(&self.syncing, &self.sync_failed, || {
             retry_on_intr(|| fs::fdatasync(&self.file)).map_err(from_errno)
         })?;
         self.measure()
@@ -303,14 +324,15 @@ impl Drop for Storage {
 /// After a failed sync the kernel drops the pages that it could not write, and the next sync
 /// succeeds without them.
 fn sticky_sync(
-    failed: &Mutex<bool>,
+    syncing: &Mutex<()>,
+    failed: &AtomicBool,
     sync: impl FnOnce() -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let mut failed = failed.lock().unwrap_or_else(PoisonError::into_inner);
-    if *failed {
+    let _turn = syncing.lock().unwrap_or_else(PoisonError::into_inner);
+    if failed.load(Ordering::Relaxed) {
         return Err(Error::SyncFailed);
     }
-    sync().inspect_err(|_| *failed = true)
+    sync().inspect_err(|_| failed.store(true, Ordering::Relaxed))
 }
 
 fn from_errno(errno: Errno) -> Error {
@@ -336,10 +358,10 @@ mod tests {
 
     #[test]
     fn a_sync_that_races_with_a_failing_one_fails_too() {
-        let (failed, started) = (Mutex::new(false), Barrier::new(2));
+        let (syncing, failed, started) = (Mutex::new(()), AtomicBool::new(false), Barrier::new(2));
         thread::scope(|scope| {
             scope.spawn(|| {
-                let result = sticky_sync(&failed, || {
+                let result = sticky_sync(&syncing, &failed, || {
                     started.wait();
                     thread::sleep(Duration::from_millis(20));
                     Err(Error::NoSpace)
@@ -347,7 +369,7 @@ mod tests {
                 assert_eq!(result, Err(Error::NoSpace));
             });
             started.wait();
-            assert_eq!(sticky_sync(&failed, || Ok(())), Err(Error::SyncFailed));
+            assert_eq!(sticky_sync(&syncing, &failed, || Ok(())), Err(Error::SyncFailed));
         });
     }
 }

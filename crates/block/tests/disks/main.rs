@@ -157,22 +157,31 @@ fn deallocating_frees_space() {
 
 #[test]
 fn what_a_shrunken_file_lost_never_reads_as_zeros() {
-    for seen_by_flush in [false, true] {
+    type Use = fn(&mut Rig) -> Result<(), Error>;
+    let first_uses: [Use; 4] = [
+        |rig| rig.flush(),
+        |rig| rig.read(4096, 8192).map(drop),
+        |rig| rig.write(MIB - 512, &[1; 512]),
+        |rig| {
+            // Longer than a tick of the kernel's clock.
+            std::thread::sleep(std::time::Duration::from_millis(25));
+            rig.write(MIB / 2, &[1; 512])
+        },
+    ];
+    for first_use in first_uses {
         on_each_file(MIB, |path, options| {
-            let mut rig = Rig::new(&open(path, options).unwrap());
+            let disk = open(path, options).unwrap();
+            let mut rig = Rig::new(&disk);
             let resize =
                 |len| File::options().write(true).open(path).unwrap().set_len(len).unwrap();
             rig.write(0, &[9; 16384]).unwrap();
             resize(8192);
-            let seen = if seen_by_flush { rig.flush() } else { rig.read(4096, 8192).map(drop) };
-            assert_eq!(seen, Err(Error::Shrunk));
-            assert_eq!(rig.write(MIB - 512, &[1; 512]), Err(Error::Shrunk));
+            assert_eq!(first_use(&mut rig), Err(Error::Shrunk));
+            assert_eq!(path.metadata().unwrap().len(), 8192);
             resize(MIB);
-            assert_eq!(
-                (rig.read(8192, 512), rig.flush()),
-                (Err(Error::Shrunk), Err(Error::Shrunk))
-            );
-            assert_eq!(rig.read(0, 8192).unwrap(), [9; 8192]);
+            let later = [rig.read(0, 512).map(drop), rig.write(0, &[1; 512]), rig.flush()];
+            assert_eq!((later, disk.info().fault), ([Err(Error::Shrunk); 3], Some(Error::Shrunk)));
+            assert!(disk.rescan(None).is_err());
         });
     }
 }
