@@ -35,7 +35,7 @@ fn an_nvmetcli_file_keeps_its_names_identifiers_and_access_rules() {
         "[[referral]]\naddress = 'tcp://[::1]:8009'\n\
          [[subsystem]]\nnqn = 'plain'\nserial = 'abc'\nmodel = 'Linux'\nhosts = ['nqn.client']\n\
          listen = ['tcp://[::1]:4421']\n\
-         [[subsystem.namespace]]\nnsid = 5\ndisk = '/dev/absent'\nuuid = '{uuid}'"
+         [[subsystem.namespace]]\nnsid = 5\ndisk = '/dev/absent'\nuuid = '{uuid}'\ndirect = true"
     );
     let objects = |text: &str| {
         let checked: Value = serde_json::from_slice(&config("check", text).stdout).unwrap();
@@ -46,6 +46,15 @@ fn an_nvmetcli_file_keeps_its_names_identifiers_and_access_rules() {
     let skipped = report["skipped"].to_string();
     let named = ["version", "inline_data_size", "namespace 6"].map(|it| skipped.contains(it));
     assert!(succeeded && named == [true; 3], "{report}");
+
+    let mut tuned = saved.clone();
+    let namespace = &mut tuned["subsystems"][0]["namespaces"][0];
+    (namespace["resv"], namespace["buffered_io"]) = (json!({ "enable": "0" }), json!(1));
+    namespace["p2pmem"] = json!("auto");
+    let (succeeded, report) = import(&tuned);
+    let expected = expected.replace("direct = true", "reservations = false");
+    assert_eq!(objects(report["toml"].as_str().unwrap()), objects(&expected));
+    assert!(succeeded && report["skipped"].to_string().contains("p2pmem"), "{report}");
 
     saved["subsystems"][0]["passthru"] = json!({ "enable": 1 });
     let (succeeded, report) = import(&saved);

@@ -16,6 +16,9 @@ use crate::config::{Disk, Error, Host, Listener, Model, Namespace, Object};
 use crate::config::{Referral, Storage, Subsystem};
 use crate::rpc::socket_address;
 
+/// Attributes of a namespace that other tools write under their configfs names.
+const FLAGS: [&str; 2] = ["buffered_io", "resv_enable"];
+
 pub fn read(saved: &Value, report: &mut Report) -> Model {
     let mut model = Model::default();
     for subsystem in list(&saved["subsystems"]) {
@@ -36,6 +39,10 @@ pub fn read(saved: &Value, report: &mut Report) -> Model {
             if text(&namespace["enable"]).is_some() && !is_on(&namespace["enable"]) {
                 report.skipped.push(format!("{what}: it is disabled"));
             } else {
+                let read = ["nsid", "enable", "device", "ana", "ana_grpid", "resv"];
+                skip_others(&what, namespace, &[&read[..], &FLAGS].concat(), report);
+                let read = ["path", "uuid", "nguid", "buffered_io"];
+                skip_others(&what, &namespace["device"], &read, report);
                 report.note(what, add_namespace(&mut model, &nqn, namespace));
             }
         }
@@ -129,7 +136,9 @@ fn add_namespace(model: &mut Model, subsystem: &str, saved: &Value) -> Result<()
         if path.starts_with("/dev/") && !path.starts_with("/dev/shm/") { 512 } else { 4096 };
     let name = default_disk_name(subsystem, nsid);
     let group = parsed(&saved["ana"], "grpid")?.or(parsed(saved, "ana_grpid")?).unwrap_or(1);
+    let reservations = [&saved["resv"]["enable"], &saved["resv_enable"]];
     let namespace = Namespace {
+        disable_reservations: reservations.iter().any(|it| text(it).is_some() && !is_on(it)),
         hide_protection: false,
         subsystem: subsystem.to_owned(),
         nsid,
@@ -139,7 +148,10 @@ fn add_namespace(model: &mut Model, subsystem: &str, saved: &Value) -> Result<()
         ana_group: model.expect_ana(subsystem).is_ok().then_some(group),
         ..Namespace::default()
     };
-    model.add(Object::Disk(Disk { block_bytes, ..Disk::new(name, Storage::file(path)) }))?;
+    // Linux keeps no cache of its own unless told to, and a disk that machines share needs that.
+    let direct = !is_on(&saved["buffered_io"]) && !is_on(&device["buffered_io"]);
+    let storage = Storage::File { path: path.into(), read_only: false, direct, uring: false };
+    model.add(Object::Disk(Disk { block_bytes, ..Disk::new(name, storage) }))?;
     model.add(Object::Namespace(namespace))
 }
 
