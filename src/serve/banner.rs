@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Server;
+use crate::config::Host;
+use crate::config::keys::KeyFile;
 use crate::size;
 
 /// The text names no more subsystems than this, nor namespaces of each.
@@ -25,6 +27,10 @@ struct Banner {
     /// What carries each RDMA listener, by its address.
     providers: BTreeMap<String, String>,
     allowed_hosts: Vec<String>,
+    /// The listeners that take only TLS.
+    secure: Vec<Address>,
+    /// Hosts that the connect lines can name. There are none if any host is admitted without keys.
+    hosts: Vec<Host>,
 }
 
 #[derive(Serialize)]
@@ -43,7 +49,8 @@ pub fn print(server: &Server, first: Option<&str>, json: bool) {
     subsystems.sort_by_key(|subsystem| Some(subsystem.nqn.as_str()) != first);
     let count = subsystems.len();
     let ports = server.effects.target.listeners();
-    let mut banners = subsystems.into_iter().map(|subsystem| Banner::new(subsystem, &ports));
+    let mut banners =
+        subsystems.into_iter().map(|subsystem| Banner::new(server, subsystem, &ports));
     let text = match count {
         _ if json => banners.next().unwrap_or_default().json(count),
         0 => "Serving no subsystem yet".to_owned(),
@@ -62,16 +69,20 @@ impl Served {
 }
 
 impl Banner {
-    fn new(subsystem: SubsystemStatus, ports: &[(Address, Value)]) -> Self {
-        let SubsystemStatus { nqn, namespaces, listeners, hosts, .. } = subsystem;
+    fn new(server: &Server, subsystem: SubsystemStatus, ports: &[(Address, Value)]) -> Self {
+        let SubsystemStatus { nqn, namespaces, listeners, hosts, allow_any_host, .. } = subsystem;
         let namespaces = namespaces.into_iter().map(Served::new).collect();
         let listeners: Vec<_> = listeners.into_iter().map(|(address, _)| address).collect();
         let own = ports.iter().filter(|(address, _)| listeners.contains(address));
         let provider = |(address, options): &(Address, Value)| {
             Some((address.to_string(), options["provider"].as_str()?.to_owned()))
         };
-        let providers = own.filter_map(provider).collect();
-        Self { nqn, namespaces, listeners, providers, allowed_hosts: hosts }
+        let providers = own.clone().filter_map(provider).collect();
+        let secure = own.filter(|(_, options)| options["tls"] == true);
+        let secure: Vec<_> = secure.map(|(address, _)| address.clone()).collect();
+        let needs_keys = !allow_any_host || !secure.is_empty();
+        let keyed = server.current().model.hosts(&nqn).filter(|_| needs_keys).cloned().collect();
+        Self { nqn, namespaces, listeners, providers, allowed_hosts: hosts, secure, hosts: keyed }
     }
 
     fn json(&self, subsystems: usize) -> String {
@@ -124,12 +135,40 @@ impl Banner {
                 ip => ip.to_string(),
             };
             let (port, nqn) = (socket.port(), quoted(&self.nqn));
+            let (preparation, flags) = self.key_hints(self.secure.contains(address));
             let _ = write!(
                 text,
-                "\n  sudo modprobe nvme-{transport} && sudo nvme connect -t {transport} -a {ip} -s {port} -n {nqn}"
+                "\n  sudo modprobe nvme-{transport}{preparation} && sudo nvme connect -t {transport} -a {ip} -s {port} -n {nqn}{flags}"
             );
         }
         text
+    }
+
+    /// A command to run first, and flags for `nvme connect`, for the first host that can connect.
+    /// They name key files, of which the host needs copies.
+    fn key_hints(&self, tls: bool) -> (String, String) {
+        let (mut preparation, mut flags) =
+            (String::new(), if tls { " --tls" } else { "" }.to_owned());
+        let Some(Host { nqn, keys, .. }) =
+            self.hosts.iter().find(|one| !tls || one.keys.tls.is_some())
+        else {
+            return (preparation, flags);
+        };
+        let contents =
+            |key: &KeyFile| format!("\"$(cat {})\"", quoted(&key.path.to_string_lossy()));
+        let (host, subsystem) = (quoted(nqn), quoted(&self.nqn));
+        if let Some(key) = keys.tls.as_ref().filter(|_| tls).map(contents) {
+            preparation = format!(
+                " && sudo nvme check-tls-key --hostnqn {host} --subsysnqn {subsystem} --keydata {key} --identity 1 --insert"
+            );
+        }
+        for (flag, key) in [("secret", &keys.dhchap), ("ctrl-secret", &keys.dhchap_controller)] {
+            flags.extend(key.as_ref().map(|key| format!(" --dhchap-{flag} {}", contents(key))));
+        }
+        if !flags.is_empty() {
+            let _ = write!(flags, " --hostnqn {host}");
+        }
+        (preparation, flags)
     }
 }
 

@@ -102,6 +102,27 @@ fn eventually(done: impl Fn() -> bool) {
 }
 
 #[test]
+fn the_connect_line_brings_the_keys_without_showing_them() {
+    let mut site = Site::new();
+    site.write_config("tls_key = 'psk', dhchap_key = 'a', dhchap_controller_key = 'b'");
+    site.serve("--config toml");
+    let read = |name| fs::read_to_string(site.path(name)).unwrap().trim().to_owned();
+    eventually(|| read("log").contains("--hostnqn"));
+    let log = read("log");
+    assert!(!log.contains("DHHC-1") && !log.contains("NVMeTLSkey"), "{log}");
+    let line = log.lines().find(|line| line.contains("nvme connect")).unwrap();
+    let shown = Command::new("sh").args(["-c", &line.replace("sudo", "echo")]).output().unwrap();
+    let shown = String::from_utf8(shown.stdout).unwrap();
+    let [psk, a, b] = ["psk", "a", "b"].map(read);
+    for expected in [
+        format!("check-tls-key --hostnqn {HOST} --subsysnqn {NQN} --keydata {psk} "),
+        format!("-n {NQN} --tls --dhchap-secret {a} --dhchap-ctrl-secret {b} --hostnqn {HOST}\n"),
+    ] {
+        assert!(shown.contains(&expected), "{shown}");
+    }
+}
+
+#[test]
 fn generate_prints_a_key_or_makes_a_new_private_file() {
     let site = Site::new();
     assert!(site.run("key generate --hash sha384").unwrap().starts_with("DHHC-1:02:"));
