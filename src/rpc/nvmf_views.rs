@@ -1,5 +1,7 @@
 //! Methods that describe transports, subsystems and connections.
 
+use std::collections::BTreeMap;
+
 use longbus_target::{ControllerStatus, MAX_NAMESPACES, SubsystemStatus};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
@@ -66,7 +68,8 @@ fn get_subsystems(server: &Server, params: &mut Params) -> Result<Value, Error> 
         Some(nqn) => vec![server.effects.target.subsystem_status(&nqn)?],
         None => all_subsystems(server)?,
     };
-    Ok(statuses.iter().filter_map(|status| subsystem_json(server, status)).collect())
+    let offline = server.offline();
+    Ok(statuses.iter().filter_map(|status| subsystem_json(server, status, &offline)).collect())
 }
 
 fn all_subsystems(server: &Server) -> Result<Vec<SubsystemStatus>, Error> {
@@ -75,7 +78,11 @@ fn all_subsystems(server: &Server) -> Result<Vec<SubsystemStatus>, Error> {
 }
 
 /// `None` for a subsystem that is on its way out.
-fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
+fn subsystem_json(
+    server: &Server,
+    status: &SubsystemStatus,
+    offline: &BTreeMap<Key, Error>,
+) -> Option<Value> {
     let (nqn, addresses) = (&status.nqn, listen_addresses(server, &status.nqn));
     if nqn == DISCOVERY_NQN {
         return Some(json!({
@@ -88,7 +95,7 @@ fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
     let subsystem = model.subsystem(nqn).ok()?;
     let hosts = model.hosts(nqn).map(|host| with_key_names(json!({ "nqn": host.nqn }), &host.keys));
     let namespaces = model.namespaces(nqn).map(|namespace| {
-        let offline = current.offline.get(&Key::Namespace(nqn.clone(), namespace.nsid));
+        let offline = offline.get(&Key::Namespace(nqn.clone(), namespace.nsid));
         namespace_json(model, namespace, offline)
     });
     Some(json!({
@@ -195,6 +202,9 @@ fn get_stats(server: &Server, _: &mut Params) -> Result<Value, Error> {
         let io = own().count() - admin;
         json!({
             "name": group_name(index),
+            "admin_qpairs": group.admin_connects,
+            "io_qpairs": group.io_connects,
+            "completed_nvme_io": group.io_commands,
             "current_admin_qpairs": admin,
             "current_io_qpairs": io,
             "current_unassociated_qpairs": group.queues.saturating_sub(admin + io),

@@ -1,15 +1,14 @@
 //! Managing a running server: its file, its state folder and its control socket.
 
+mod abuse;
+mod clusters;
 mod hosts;
 mod imports;
+mod integrity;
 mod live;
 mod settings;
 mod stalled;
 mod statistics;
-
-mod clusters;
-
-mod integrity;
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -28,7 +27,8 @@ use tempfile::tempdir;
 const NQN: &str = "nqn.2026-12.org.example:one";
 
 fn longbus(folder: &Path, args: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_longbus"));
+    let program = abuse::long_form().unwrap_or_else(|| env!("CARGO_BIN_EXE_longbus").into());
+    let mut command = Command::new(program);
     command.current_dir(folder).args(args.split(' '));
     command
 }

@@ -1,4 +1,4 @@
-//! Managing a server while one of its disks does not answer. tests/root/stalled.test runs it.
+//! Managing a server while one of its disks does not answer. tests/root/storage.test runs it.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,14 +13,16 @@ use tempfile::tempdir;
 use crate::hosts::{PATIENCE, resize, serve_file, spdk_address};
 use crate::{NQN, Server, toml};
 
-fn run(folder: &Path, line: &str) {
+/// Returns the command's output.
+pub fn run(folder: &Path, line: &str) -> String {
     let (program, args) = line.split_once(' ').unwrap();
-    let status = Command::new(program).args(args.split(' ')).current_dir(folder).status();
-    assert!(status.unwrap().success(), "{line}");
+    let output = Command::new(program).args(args.split(' ')).current_dir(folder).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }
 
 /// Runs a command in a folder when dropped.
-struct Undo<'a>(&'a Path, &'static str);
+pub struct Undo<'a>(pub &'a Path, pub &'a str);
 
 impl Drop for Undo<'_> {
     fn drop(&mut self) {

@@ -75,16 +75,19 @@ fn stats_count_the_queues_that_are_connected() {
         server
             .call("nvmf_subsystem_allow_any_host", json!({ "nqn": NQN, "allow_any_host": allow }));
     }
-    let (controller, _queues) = visit();
+    let (controller, [mut queue, _other]) = visit();
+    let namespace = controller.namespace(1).unwrap();
+    (0..5).for_each(|_| queue.read(&namespace, 0, &mut [0; 512]).unwrap());
 
     let stats = server.call("nvmf_get_stats", json!({}));
     assert_members(&stats, "tick_rate poll_groups");
     let groups = stats["poll_groups"].as_array().unwrap();
     let counts = "current_admin_qpairs current_io_qpairs \
-                  current_unassociated_qpairs pending_bdev_io";
+                  current_unassociated_qpairs pending_bdev_io \
+                  admin_qpairs io_qpairs completed_nvme_io";
     assert_members(&groups[0], &format!("name transports {counts}"));
     let total = |name| groups.iter().map(|group| group[name].as_u64().unwrap()).sum();
-    assert_eq!(counts.split(' ').map(total).collect::<Vec<u64>>(), [1, 2, 0, 0]);
+    assert_eq!(counts.split(' ').map(total).collect::<Vec<u64>>(), [1, 2, 0, 0, 2, 4, 5]);
     assert_eq!(groups[0]["transports"], json!([{ "trtype": "TCP" }]));
 
     let listed = &server.call("nvmf_subsystem_get_controllers", json!({ "nqn": NQN }))[0];

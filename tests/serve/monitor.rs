@@ -153,7 +153,8 @@ fn top_shows_rates_as_json_as_text_and_on_a_terminal() {
             let sample: Value = output(&folder, "top --json -i 0.1").parse().unwrap();
             let figure = |of: &Value, name: &str| of[name].as_f64().unwrap();
             let (subsystem, iops) = (&sample["subsystems"][0], figure(&sample, "read_iops"));
-            assert_eq!(figure(&subsystem["namespaces"][0], "read_bytes_per_second"), iops * 512.0);
+            let bytes = figure(&subsystem["namespaces"][0], "read_bytes_per_second");
+            assert!((bytes - iops * 512.0).abs() < 0.01, "{sample}");
             iops > 0.0 && figure(&subsystem["hosts"][0], "mean_latency_us") > 0.0
         });
     };

@@ -24,6 +24,7 @@ use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
 use longbus_wire::fabrics::{cc, property, property_set};
 use longbus_wire::log::{DiscoveryEntry, trtype};
 use longbus_wire::opcode::nvm;
+use longbus_wire::protection::Tags;
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Address, Command, Completion, Status, identify};
 use rustix::event::{EventfdFlags, eventfd};
@@ -220,6 +221,8 @@ struct Wires {
     wires: HashMap<u32, (QueueId, Wire)>,
     fetching: HashMap<RequestId, Request>,
     commands: u64,
+    /// Blocks whose protection information it found right as it sent them.
+    checked_blocks: usize,
 }
 
 impl Wires {
@@ -311,6 +314,16 @@ impl Group for Wires {
     fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: Completion) {
         let mut data = vec![0; cx.data(&request).len()];
         cx.data(&request).read_at(0, &mut data);
+        if let Some((protection, tags, block_bytes)) = cx.protection(&request)
+            && !tags.has(Tags::ACTION)
+        {
+            let blocks = data.chunks(block_bytes as usize + protection.format.bytes());
+            let is_right = |(index, block): &(u32, &[u8])| {
+                let (data, information) = block.split_at(block_bytes as usize);
+                protection.format.check(tags, *index, data, information).is_ok()
+            };
+            self.checked_blocks += (0..).zip(blocks).filter(is_right).count();
+        }
         self.send(cx, request.queue(), ToHost::Reply(Reply { completion, data }));
         cx.free(request);
     }
@@ -319,7 +332,7 @@ impl Group for Wires {
     fn flush(&mut self, _cx: &mut Cx<'_>) {}
 
     fn statistics(&self) -> Value {
-        json!({ "commands": self.commands })
+        json!({ "commands": self.commands, "checked_blocks": self.checked_blocks })
     }
 }
 
@@ -448,7 +461,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 #[cfg(test)]
 mod tests {
     use longbus_conformance::{Model, Rig, abort};
-    use longbus_target::Error;
+    use longbus_target::{Error, Protection};
+    use longbus_wire::protection::{Format, Guard, Type};
 
     use super::*;
 
@@ -457,6 +471,27 @@ mod tests {
     #[test]
     fn the_example_runs_on_threads_that_sleep() {
         main().unwrap();
+    }
+
+    #[test]
+    fn it_reads_the_protection_context_of_a_request() {
+        let (mut rig, mut options) = (Rig::new(Switch::default()), NamespaceOptions::default());
+        options.protection = Some(Protection::new(Format::new(Type::Two, Guard::Crc64), false));
+        let disk = Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap());
+        let (nsid, io) = (rig.target.add_namespace(NQN, disk, &options).unwrap(), rig.host().io);
+        let command = |opcode, prinfo| {
+            let mut command = Command::blocks(opcode, nsid, 5, 2);
+            Tags::new(prinfo, 77).apply(&mut command);
+            command
+        };
+        rig.call(io, command(nvm::WRITE, Tags::ACTION), Data::Out(vec![3; 3 * 4096])).ok();
+        let checks = Tags::CHECK_GUARD | Tags::CHECK_REFERENCE;
+        rig.call(io, command(nvm::READ, checks), Data::In(3 * 4112)).ok();
+        // A request for a plain namespace has none, even in the slot that has just had one.
+        rig.read(io, 0, 4096);
+        let checked = |(_, own): &(String, Value)| own["checked_blocks"].as_u64().unwrap();
+        let groups = rig.statistics();
+        assert_eq!(groups.iter().flat_map(|it| &it.transports).map(checked).sum::<u64>(), 3);
     }
 
     #[test]

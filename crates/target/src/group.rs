@@ -110,7 +110,7 @@ impl From<u64> for Token {
     }
 }
 
-/// What a poll group holds at one moment.
+/// What a poll group holds at one moment, and has done so far.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Statistics {
@@ -124,6 +124,12 @@ pub struct Statistics {
     pub buffers_held: usize,
     /// Buffers that the group could take.
     pub buffers_available: usize,
+    /// How many admin queues have ever connected.
+    pub admin_connects: u64,
+    /// How many I/O queues have.
+    pub io_connects: u64,
+    /// How many I/O commands were ever answered.
+    pub io_commands: u64,
     /// Each transport's name and own counters.
     pub transports: Vec<(String, Value)>,
 }

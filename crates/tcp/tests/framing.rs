@@ -231,6 +231,8 @@ fn an_sgl_must_describe_data_that_is_there() {
         (write, Sgl::IN_CAPSULE, 16, 512, Status::DATA_SGL_LENGTH_INVALID),
         (write, Sgl::IN_CAPSULE, u64::MAX, 512, Status::SGL_OFFSET_INVALID),
         (write, Sgl::TRANSPORT, 0, 512, Status::DATA_SGL_LENGTH_INVALID),
+        // A bit bucket.
+        (read, 0x10, 0, 0, Status::SGL_DESCRIPTOR_TYPE_INVALID),
         (write, 0x40, 0, 0, Status::SGL_DESCRIPTOR_TYPE_INVALID),
         (read, Sgl::IN_CAPSULE, 0, 512, Status::SGL_DESCRIPTOR_TYPE_INVALID),
         (write, Sgl::IN_CAPSULE, 16, 528, Status::SUCCESS),

@@ -172,7 +172,7 @@ pub fn a_stalled_transfer_gives_up_the_last_buffers<F: Fabric>(fabric: impl Fn()
     let (mut rig, stalled, _) = held_in(fabric(), Fetching);
     let other = rig.host();
     let write = rig.start_write(other.io, 0, &vec![2; LEN]);
-    rig.advance(Duration::from_secs(28));
+    rig.advance(Duration::from_secs(4));
     assert!(!rig.is_answered(write));
     rig.advance(Duration::from_secs(4));
     rig.await_close(stalled.io);

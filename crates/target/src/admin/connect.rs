@@ -56,6 +56,10 @@ impl Core {
                 (queue.qid, queue.depth) = (connect.qid.get(), connect.sqsize.get() + 1);
                 queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
                 (queue.head, queue.since) = (1, now);
+                match queue.qid {
+                    0 => self.totals.admin_connects += 1,
+                    _ => self.totals.io_connects += 1,
+                }
                 return Ok(Reply::Value(u64::from(cntlid) | demand));
             }
             Ok(None) if !self.clock.has_passed(slot.since, REUSE_PATIENCE) => {

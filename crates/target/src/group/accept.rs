@@ -1,10 +1,12 @@
 //! Accepting connections and sharing them out among the poll groups.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use longbus_reactor::Interest;
+use rustix::process::{Resource, getrlimit};
 
 use super::{Core, Message, Token};
 use crate::model::Port;
@@ -12,6 +14,8 @@ use crate::transport::{Connection, Listener};
 
 /// The most connections taken from one listener in one turn, so that a flood holds up no I/O.
 const ACCEPTS_PER_TURN: usize = 64;
+/// Connections leave this many descriptors for disks, saved state and management.
+const SPARE_DESCRIPTORS: u64 = 64;
 
 #[derive(Default)]
 pub(super) struct Acceptor {
@@ -58,8 +62,8 @@ impl Acceptor {
             let Some((port, listener)) = self.listeners.get_mut(&id) else { return };
             match listener.accept() {
                 Ok(Some(connection)) => {
-                    let port = port.clone();
-                    self.place(core, port, connection);
+                    let (port, short) = (port.clone(), is_short_of_descriptors(&**listener));
+                    self.place(core, port, connection, short);
                 }
                 Ok(None) => return,
                 Err(error) => {
@@ -71,7 +75,13 @@ impl Acceptor {
         }
     }
 
-    fn place(&mut self, core: &mut Core, port: Arc<Port>, connection: Connection) {
+    fn place(
+        &mut self,
+        core: &mut Core,
+        port: Arc<Port>,
+        connection: Connection,
+        is_short_of_descriptors: bool,
+    ) {
         let groups = &core.shared.groups;
         let loads: Vec<_> =
             groups.iter().map(|one| one.connections.load(Ordering::Relaxed)).collect();
@@ -81,6 +91,10 @@ impl Acceptor {
             return core
                 .warn(format_args!("refused {peer}: there are {limit} connections already"));
         }
+        if is_short_of_descriptors {
+            let peer = connection.peer;
+            return core.warn(format_args!("refused {peer}: the limit on open files is near"));
+        }
         let in_turn = (1..=loads.len()).map(|step| (self.last_group + step) % loads.len());
         let idlest = in_turn.min_by_key(|&group| loads[group]).unwrap_or(0);
         let best = port.driver.transport.best_group(&connection, &loads);
@@ -88,4 +102,12 @@ impl Acceptor {
         groups[self.last_group].connections.fetch_add(1, Ordering::Relaxed);
         core.shared.send(self.last_group, Message::Adopt(port, connection));
     }
+}
+
+/// The kernel gives out the lowest free number, so that tells whether the rest are taken.
+fn is_short_of_descriptors(listener: &dyn Listener) -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    listener.as_fd().try_clone_to_owned().map_or(true, |lowest| {
+        u64::from(lowest.as_raw_fd().unsigned_abs()) + SPARE_DESCRIPTORS.min(limit / 4) > limit
+    })
 }

@@ -3,6 +3,7 @@
 //! A request gets all its buffers or none. When the pool is empty, requests wait in order. Before
 //! it gets that far, a request is passed over while its queue or its disk already holds a large
 //! share of what is left, so that neither a stalled host nor a stalled disk can take everything.
+//! Against a crowd of stalled hosts, the last buffers are kept for requests that need only one.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -17,6 +18,8 @@ use crate::transport::RequestId;
 
 /// A queue may take more while it holds less than this fraction of the free buffers.
 const QUEUE_SHARE: usize = 16;
+/// This fraction of the pool is kept for small requests.
+const RESERVE_SHARE: usize = 16;
 /// The most free buffers that a thread keeps to itself.
 const LARGEST_CACHE: usize = 512;
 
@@ -26,12 +29,18 @@ pub(crate) struct Admission {
     waiting: VecDeque<RequestId>,
     /// One of them lacks only buffers, so nobody may overtake it.
     starved: bool,
+    /// One of them would have cut into the reserve.
+    held_back: bool,
+    /// How many buffers a request for several must leave.
+    reserve: usize,
+    scarce_below: usize,
     /// Something that they wait for may have changed.
     changed: bool,
 }
 
 enum Refusal {
     OverShare,
+    Reserved,
     PoolEmpty,
 }
 
@@ -41,15 +50,36 @@ impl Admission {
         let largest = (shared.options.max_transfer_bytes as usize).div_ceil(BUFFER_BYTES) + 1;
         let spare = shared.pool.capacity() - largest;
         let cache = shared.pool.cache((spare / (4 * shared.groups.len())).min(LARGEST_CACHE));
-        Self { cache, waiting: VecDeque::new(), starved: false, changed: false }
+        let (waiting, reserve) = (VecDeque::new(), spare / RESERVE_SHARE);
+        let scarce_below = largest + spare / 4;
+        Self {
+            cache,
+            waiting,
+            starved: false,
+            held_back: false,
+            reserve,
+            scarce_below,
+            changed: false,
+        }
     }
 
     pub fn available(&self) -> usize {
         self.cache.available()
     }
 
-    pub fn is_starved(&self) -> bool {
-        self.starved
+    /// Whether a request waits for buffers that another thread may free.
+    pub fn waits_for_pool(&self) -> bool {
+        self.starved || self.held_back
+    }
+
+    /// Whether three quarters of the pool are in use, or too much for the largest request.
+    pub fn is_scarce(&self) -> bool {
+        self.available() < self.scarce_below
+    }
+
+    fn note(&mut self, refusal: &Refusal) {
+        self.starved |= matches!(refusal, Refusal::PoolEmpty);
+        self.held_back |= matches!(refusal, Refusal::Reserved);
     }
 
     #[inline]
@@ -65,7 +95,7 @@ impl Core {
         if !self.admission.starved {
             match self.take_buffers(id) {
                 Ok(()) => return self.buffered(id, in_capsule),
-                Err(refusal) => self.admission.starved = matches!(refusal, Refusal::PoolEmpty),
+                Err(refusal) => self.admission.note(&refusal),
             }
         }
         self.slots[id].park(Stage::AwaitingBuffers, in_capsule);
@@ -80,7 +110,7 @@ impl Core {
         }
         let mut admitted = false;
         let mut waiting = mem::take(&mut self.admission.waiting);
-        self.admission.starved = false;
+        (self.admission.starved, self.admission.held_back) = (false, false);
         waiting.retain(|&id| {
             if !self.slots.is(id, Stage::AwaitingBuffers) {
                 return false;
@@ -96,8 +126,7 @@ impl Core {
                     admitted = true;
                     return false;
                 }
-                Err(Refusal::PoolEmpty) => self.admission.starved = true,
-                Err(Refusal::OverShare) => {}
+                Err(refusal) => self.admission.note(&refusal),
             }
             true
         });
@@ -113,6 +142,10 @@ impl Core {
             return Err(Refusal::OverShare);
         }
         let (slot, cache) = (&mut self.slots[id], &mut self.admission.cache);
+        let (count, reserve) = (cache.count_for(slot.len as usize), self.admission.reserve);
+        if count > 1 && reserve > 0 && cache.available() < count + reserve {
+            return Err(Refusal::Reserved);
+        }
         if !cache.take(slot.len as usize, &mut slot.data) {
             return Err(Refusal::PoolEmpty);
         }

@@ -48,6 +48,8 @@ pub(crate) struct Core {
     pub draining: bool,
     /// This turn began with a look for events that did not wait, and found none.
     pub spinning: bool,
+    /// Only its running totals are kept up to date.
+    pub totals: Statistics,
     completions: Vec<Completion>,
     next_retry: Option<Instant>,
     /// Warnings in this tick, printed or not.
@@ -71,6 +73,7 @@ impl Core {
             blocked: VecDeque::new(),
             draining: false,
             spinning: false,
+            totals: Statistics::default(),
             completions: Vec::new(),
             next_retry: None,
             warnings: 0,
@@ -101,7 +104,9 @@ impl Core {
 
     /// Whether a request waits for something that another thread may bring about in silence.
     pub fn needs_retry(&self) -> bool {
-        !self.blocked.is_empty() || self.admission.is_starved() || !self.views.throttling.is_empty()
+        !self.blocked.is_empty()
+            || self.admission.waits_for_pool()
+            || !self.views.throttling.is_empty()
     }
 
     pub fn tick(&mut self) {
@@ -138,7 +143,7 @@ impl Core {
             awaiting_buffers: slots().filter(|slot| slot.stage == Stage::AwaitingBuffers).count(),
             buffers_held: slots().map(|slot| slot.buffers_held).sum(),
             buffers_available: self.admission.available(),
-            transports: Vec::new(),
+            ..self.totals.clone()
         }
     }
 }

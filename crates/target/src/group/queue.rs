@@ -16,6 +16,8 @@ use crate::transport::{Connection, QueueId, RequestId};
 
 /// Before Connect a host has no reason to send more than that one command at a time.
 const DEPTH_BEFORE_CONNECT: u16 = 2;
+/// While the pool is nearly used up, a transfer that holds buffers gets this much less time.
+const SCARCITY_DIVISOR: u32 = 6;
 /// How long a discovery controller without a keep-alive timer may be idle.
 const DISCOVERY_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -301,6 +303,15 @@ impl Core {
         let slots = queue.requests.iter().map(|&request| &self.slots[request]);
         let mut held =
             slots.filter(|slot| matches!(slot.stage, Stage::Fetching | Stage::Responding));
-        held.any(|slot| stalled(slot.since)).then_some("a transfer stalled")
+        let scarce = self.admission.is_scarce();
+        held.find_map(|slot| match self.stall_timeout() / SCARCITY_DIVISOR {
+            _ if stalled(slot.since) => Some("a transfer stalled"),
+            brief
+                if scarce && slot.buffers_held > 0 && self.clock.has_passed(slot.since, brief) =>
+            {
+                Some("a transfer stalled while buffers were scarce")
+            }
+            _ => None,
+        })
     }
 }

@@ -229,12 +229,13 @@ impl Core {
 
     /// Adds an I/O command to the counters of its queue and namespace.
     #[inline]
-    fn count(&self, id: RequestId) {
+    fn count(&mut self, id: RequestId) {
         let slot = &self.slots[id];
-        let queue = self.queue(slot.queue);
+        let queue = &self.queues[slot.queue.index as usize];
         if queue.qid == 0 || slot.command.fctype().is_some() {
             return;
         }
+        self.totals.io_commands += 1;
         let (class, latency_ns) =
             (slot.class(), self.clock.instant_ns().saturating_sub(slot.arrived_ns));
         let record = |counters: &Counters| {

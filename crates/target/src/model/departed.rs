@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::IoTotals;
 
-/// Hosts choose their own names, so only this many absent ones are remembered.
+/// Hosts choose their own names, so of the absent ones only the last this many are sure to be kept.
 const MOST_ABSENT: usize = 1024;
 
 #[derive(Default)]
@@ -12,6 +12,8 @@ pub(crate) struct Departed {
     /// By host name, each with the number of its latest departure.
     hosts: BTreeMap<String, (u64, IoTotals)>,
     departures: u64,
+    /// How many hosts the last pruning left. It looks at every controller, so it must be rare.
+    kept: usize,
 }
 
 impl Departed {
@@ -24,14 +26,16 @@ impl Departed {
         let (departure, totals) = self.hosts.entry(host.to_owned()).or_default();
         *departure = self.departures;
         *totals += io;
-        if self.hosts.len() > MOST_ABSENT {
+        if self.hosts.len() > self.kept + MOST_ABSENT {
             let connected: BTreeSet<_> = connected.collect();
             let absent = self.hosts.iter().filter(|(name, _)| !connected.contains(name.as_str()));
-            if absent.clone().count() > MOST_ABSENT
-                && let Some((oldest, _)) = absent.min_by_key(|(_, (departure, _))| departure)
-            {
-                self.hosts.remove(&oldest.clone());
-            }
+            let mut departures: Vec<_> = absent.map(|(_, (departure, _))| *departure).collect();
+            departures.sort_unstable();
+            let oldest = departures.get(departures.len().saturating_sub(MOST_ABSENT));
+            self.hosts.retain(|name, (departure, _)| {
+                Some(&*departure) >= oldest || connected.contains(name.as_str())
+            });
+            self.kept = self.hosts.len();
         }
     }
 
@@ -48,12 +52,13 @@ mod tests {
     fn only_the_hosts_that_have_been_away_longest_are_forgotten() {
         let (mut departed, io) =
             (Departed::default(), IoTotals { errors: 1, ..Default::default() });
-        for host in (0..MOST_ABSENT + 3).chain([5]) {
+        for host in (0..2 * MOST_ABSENT + 2).chain([1500]) {
             departed.add(&host.to_string(), &io, ["0"].into_iter());
         }
         departed.add("idle", &IoTotals::default(), ["0"].into_iter());
         let totals = departed.totals();
-        let errors = ["0", "1", "2", "3", "5", "idle"].map(|host| Some(totals.get(host)?.errors));
+        let errors =
+            ["0", "1", "1025", "1026", "1500", "idle"].map(|host| Some(totals.get(host)?.errors));
         assert_eq!(errors, [Some(1), None, None, Some(1), Some(2), None]);
         assert_eq!(totals.len(), MOST_ABSENT + 1);
     }
