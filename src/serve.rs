@@ -40,8 +40,9 @@ pub struct Args {
     /// Where to listen; can be repeated [default for exports: tcp://127.0.0.1:4420]
     #[arg(long, value_name = "URL")]
     listen: Vec<String>,
-    /// What carries rdma:// listeners; auto is an adapter if one has the address, else the engine
-    #[arg(long, value_name = "PROVIDER", value_parser = ["auto", "hardware", "engine"])]
+    /// What carries rdma:// listeners; auto is an adapter if one has the address, else the engine;
+    /// frames is the engine on AF_XDP
+    #[arg(long, value_name = "PROVIDER", value_parser = ["auto", "hardware", "engine", "frames"])]
     rdma_provider: Option<String>,
     /// The subsystem's name [default: derived from the first export's UUID]
     #[arg(long)]

@@ -19,8 +19,8 @@ pub struct Args {
     #[command(flatten)]
     link: Link,
     /// Take these frames from the kernel: udp:ADDR:PORT[,from=ADDR:PORT], the same with tcp,
-    /// mac:MAC[,vlan=ID], vlan:ID, unicast or multicast. Without a filter, watch every frame
-    /// through AF_PACKET and take none.
+    /// roce:ADDR,qp=N, mac:MAC[,vlan=ID], vlan:ID, unicast or multicast. Without a filter, watch
+    /// every frame through AF_PACKET and take none.
     #[arg(long)]
     filter: Vec<Filter>,
     /// Exit after this many good frames.

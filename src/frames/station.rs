@@ -31,7 +31,7 @@ pub(super) struct Station {
 impl Station {
     pub(super) fn open(link: &Link, mode: Option<Mode>, options: &ViOptions) -> Result<Self> {
         let mut settings = DomainOptions::default();
-        settings.mode = mode;
+        (settings.mode, settings.vis) = (mode, Some(1));
         let domain = Domain::open(&link.interface, &settings)?;
         if let Some(reason) = domain.fallback_reason() {
             eprintln!("using AF_PACKET, because {reason}");

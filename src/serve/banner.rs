@@ -120,6 +120,7 @@ impl Banner {
         for address in &self.listeners {
             let provider = match self.providers.get(&address.to_string()).map(String::as_str) {
                 Some("engine") => " with the built-in RoCEv2 engine",
+                Some("frames") => " with the built-in RoCEv2 engine on raw frames",
                 Some(_) => " with an RDMA adapter",
                 None => "",
             };

@@ -18,7 +18,7 @@
 //!
 //! | Transport option | Default | Range | Meaning |
 //! |---|---|---|---|
-//! | `provider` | `auto` | `auto`, `hardware`, `engine` | `auto` is an adapter if one has the address |
+//! | `provider` | `auto` | `auto`, `hardware`, `engine`, `frames` | `auto` is an adapter if one has the address. `frames` is the engine on AF_XDP |
 //! | `queue_depth` | 256 | 32–4096 | Most entries of a queue |
 //! | `io_queues` | 128 | 1–65534 | Most I/O queues of a controller |
 //! | `in_capsule_bytes` | 16384 | 256–65536, in steps of 16 | Most data that a write may bring along |

@@ -8,8 +8,8 @@ use std::{io, iter};
 
 use longbus_target::transport::{self, Connection};
 use longbus_verbs::{
-    self as verbs, ConnectionRequest, Device, Event, EventFilter, Notifier, Parameters, Progress,
-    Provider,
+    self as verbs, ConnectionRequest, Device, EngineLink, Event, EventFilter, Notifier, Parameters,
+    Progress, Provider,
 };
 use longbus_wire::rdma::{Accept, Reject, Request, reject};
 use longbus_wire::zerocopy::{FromBytes, IntoBytes};
@@ -21,6 +21,8 @@ use crate::options::{Choice, ListenerOptions, Options};
 
 /// The most that the engine has.
 const MAX_LANES: usize = 256;
+/// On raw frames, this many leave an interface room for a second address.
+const MAX_FRAMES_LANES: usize = 15;
 
 pub(crate) struct Listener {
     /// It goes with its device, whose removal may wait for that. One on a wildcard stays.
@@ -42,13 +44,17 @@ impl Listener {
         adapters: &Adapters,
     ) -> io::Result<Self> {
         let mut settings = verbs::Options::default();
-        settings.provider = match own.provider.unwrap_or(options.provider) {
+        let choice = own.provider.unwrap_or(options.provider);
+        settings.provider = match choice {
             Choice::Auto => None,
             Choice::Hardware => Some(Provider::Hardware),
-            Choice::Engine => Some(Provider::Engine),
+            Choice::Engine | Choice::Frames => Some(Provider::Engine),
         };
         settings.engine.progress = Progress::Caller;
-        settings.engine.lanes = adapters.groups.min(MAX_LANES);
+        (settings.engine.link, settings.engine.lanes) = match choice {
+            Choice::Frames => (EngineLink::Frames, adapters.groups.min(MAX_FRAMES_LANES)),
+            _ => (EngineLink::Udp, adapters.groups.min(MAX_LANES)),
+        };
         let device = Device::open(at.ip(), &settings)?;
         // Pinning the pool is slow and can fail, so it is better done now than on an I/O thread.
         let adapter = adapters.get(&device)?;
@@ -61,7 +67,11 @@ impl Listener {
         Ok(Self {
             either,
             address: inner.local_address(),
-            provider: if adapter.is_engine() { Choice::Engine } else { Choice::Hardware },
+            provider: match device.attributes().link {
+                None => Choice::Hardware,
+                Some(EngineLink::Frames) => Choice::Frames,
+                Some(_) => Choice::Engine,
+            },
             inner: Some(inner),
             device: Some((adapter, events)),
             options,

@@ -11,6 +11,8 @@ pub(crate) enum Choice {
     Auto,
     Hardware,
     Engine,
+    /// The engine, on raw frames.
+    Frames,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]

@@ -25,8 +25,11 @@ pub struct Envelope {
     pub source_port: u16,
     /// The receiver, or a multicast group.
     pub destination: IpAddr,
-    /// The IPv4 identification. On receipt it is only a guess, which saves time when right.
+    /// The IPv4 identification.
     pub identification: u16,
+    /// Whether `identification` was read from the packet, so that the whole CRC can check it.
+    /// Otherwise it is only a guess, which saves time when right.
+    pub exact: bool,
     /// DSCP and ECN bits.
     pub traffic_class: u8,
 }
@@ -118,6 +121,9 @@ pub fn verify(envelope: &Envelope, packet: &[u8]) -> Option<u16> {
     let difference = compute(envelope, covered) ^ u32::from_le_bytes(icrc);
     if difference == 0 {
         return Some(envelope.identification);
+    }
+    if envelope.exact {
+        return None;
     }
     // The identification starts four bytes into the IP header.
     let words = (IPV4_BYTES - 4 + UDP_BYTES + covered.len()) / 4;

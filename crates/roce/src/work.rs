@@ -88,6 +88,7 @@ impl Route {
             source_port: UDP_PORT,
             destination,
             identification: place,
+            exact: false,
             traffic_class,
         }
     }

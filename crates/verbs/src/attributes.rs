@@ -20,6 +20,8 @@ pub struct DeviceAttributes {
     pub name: String,
     /// What drives it.
     pub provider: Provider,
+    /// What carries its packets, if it is the engine.
+    pub link: Option<crate::EngineLink>,
     /// The node GUID.
     pub guid: u64,
     /// The vendor's IEEE identifier.

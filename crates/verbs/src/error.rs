@@ -87,6 +87,9 @@ pub enum Error {
          an engine on a wildcard takes every address; use another address (on loopback, any 127.x)"
     )]
     PortTaken(IpAddr),
+    /// The engine cannot run on raw frames, for the reason given.
+    #[error("cannot use raw frames: {0}")]
+    Frames(Box<str>),
 
     /// An argument, or the object's state, does not allow the call.
     #[error("{0}")]

@@ -65,7 +65,7 @@ pub use cm::{
 };
 pub use device::{Device, Options};
 pub use domain::{AddressHandle, Destination, Domain, MemoryRegion};
-pub use engine::{EngineOptions, Progress};
+pub use engine::{EngineLink, EngineOptions, Progress};
 pub use error::{Error, Rejection, Result};
 pub use event::{Event, EventFilter, Notifier};
 pub use exposed::{ExposedMemory, RemoteSlice, Window};

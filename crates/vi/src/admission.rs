@@ -169,7 +169,7 @@ mod tests {
             }
             frame.truncate(random.usize(..200));
             verdicts.insert(admission.check(frame.chunks(random.usize(1..200))));
-            assert!(Filter::matching(&frame).count() <= 7);
+            assert!(Filter::matching(&frame).count() <= 8);
             let _ = UdpHeaders::parse(&frame);
         }
         assert_eq!(verdicts.len(), 5, "{verdicts:?}");

@@ -34,19 +34,16 @@ impl Alarm {
         Ok(Self { set, timer, watching: false, delay: Duration::ZERO, progress: 0 })
     }
 
+    pub(crate) fn add(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        match epoll::add(&self.set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     pub(crate) fn watch(&mut self, port: &dyn Port) -> io::Result<()> {
         if !self.watching {
-            for socket in port.receivers() {
-                match epoll::add(
-                    &self.set,
-                    socket,
-                    epoll::EventData::new_u64(0),
-                    epoll::EventFlags::IN,
-                ) {
-                    Ok(()) | Err(Errno::EXIST) => {}
-                    Err(error) => return Err(error.into()),
-                }
-            }
+            port.receivers().into_iter().try_for_each(|socket| self.add(socket))?;
             self.watching = true;
         }
         Ok(())

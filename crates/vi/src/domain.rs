@@ -54,6 +54,18 @@ impl Table {
     }
 }
 
+/// Enough for each virtual interface's rings and each queue's stock. The first receive ring may
+/// count twice.
+fn default_memory(vis: usize, queues: usize) -> Result<Memory, Error> {
+    if !(1..=MAX_VIS as usize).contains(&vis) {
+        return Err(Error::Invalid(format!("a domain has 1 to {MAX_VIS} virtual interfaces")));
+    }
+    let (receive, transmit) = ViOptions::default().ring_sizes()?;
+    let share = receive.next_power_of_two();
+    let stock = queues * (xdp::DRIVER_STOCK + vis * share) + share;
+    Memory::new(vis * (receive + transmit).max(1024) + stock, 4096)
+}
+
 impl Domain {
     /// Claims the interface `name` of the calling thread's network namespace.
     ///
@@ -69,11 +81,7 @@ impl Domain {
         }
         let memory = match &options.memory {
             Some(memory) => memory.clone(),
-            None => {
-                let (receive, transmit) = ViOptions::default().ring_sizes()?;
-                let stock = queues.len() * (xdp::DRIVER_STOCK + receive.next_power_of_two());
-                Memory::new(4 * (receive + transmit).max(1024) + stock, 4096)?
-            }
+            None => default_memory(options.vis.unwrap_or(4), queues.len())?,
         };
         let (card, fallback_reason) = match options.mode {
             Some(Mode::Packet) => (None, None),
@@ -138,6 +146,11 @@ impl Domain {
         self.0.queues.clone()
     }
 
+    /// The card's queues that the domain can send on.
+    pub fn transmit_queues(&self) -> Range<u32> {
+        self.0.queues.start..self.0.queues.end.min(self.0.interface.transmit_queues)
+    }
+
     /// Fails if the interface is down or gone. Receiving just falls silent then.
     pub fn check(&self) -> Result<(), Error> {
         let known = &self.0.interface;
@@ -145,10 +158,6 @@ impl Domain {
             return Ok(());
         }
         Err(Error::NoInterface(known.name.clone()))
-    }
-
-    pub(crate) fn interface(&self) -> &Interface {
-        &self.0.interface
     }
 
     pub(crate) fn card(&self) -> Option<&Arc<Card>> {

@@ -7,6 +7,11 @@ use std::str::FromStr;
 use crate::headers::{self, Ethernet};
 use crate::{Error, Mac};
 
+const ROCE_PORT: u16 = 4791;
+/// Where RoCEv2 has a reserved byte and the destination queue pair, from the UDP header's start.
+pub(crate) const QUEUE_PAIR_AT: usize = 12;
+const MAX_QUEUE_PAIR: u32 = 0xff_ffff;
+
 /// A transport protocol.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[non_exhaustive]
@@ -53,6 +58,8 @@ pub enum Filter {
         /// The frame's source.
         remote: SocketAddr,
     },
+    /// RoCEv2 packets for one queue pair at a destination address: `roce:192.0.2.1,qp=17`.
+    QueuePair(IpAddr, u32),
     /// A destination address and port: `tcp:[2001:db8::1]:80`. The unspecified address stands for
     /// every address of its family, and yields to a filter that names the address.
     Local(Protocol, SocketAddr),
@@ -76,6 +83,7 @@ pub struct Cookie(pub(crate) u64);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Class {
     Flow,
+    QueuePair,
     Local,
     Port,
     MacOnVlan,
@@ -102,6 +110,7 @@ impl Key {
     pub(crate) const LOCAL_PORT: usize = 6;
     /// An IP or MAC address.
     pub(crate) const LOCAL: usize = 8;
+    /// Or the queue pair.
     pub(crate) const REMOTE: usize = 24;
     pub(crate) const BYTES: usize = 40;
 
@@ -132,6 +141,9 @@ impl Filter {
         match *self {
             Self::Flow { local, remote, .. } => headers::check_same_family(local, remote),
             Self::MacOnVlan(_, id) | Self::Vlan(id) => headers::check_vlan(id),
+            Self::QueuePair(_, number) if number > MAX_QUEUE_PAIR => Err(Error::Invalid(format!(
+                "queue pair {number} is not from 0 to {MAX_QUEUE_PAIR}"
+            ))),
             _ => Ok(()),
         }
     }
@@ -145,6 +157,10 @@ impl Filter {
         match *self {
             Self::Flow { protocol, local: end, remote } => {
                 local(Class::Flow, protocol, end).with_end(Key::REMOTE, Key::REMOTE_PORT, remote)
+            }
+            Self::QueuePair(address, number) => {
+                local(Class::QueuePair, Protocol::Udp, (address, ROCE_PORT).into())
+                    .with(Key::REMOTE, &number.to_be_bytes())
             }
             Self::Local(protocol, end) if end.ip().is_unspecified() => {
                 local(Class::Port, protocol, end)
@@ -162,6 +178,7 @@ impl Filter {
     pub(crate) fn station(&self) -> Option<Mac> {
         match *self {
             Self::Flow { local, .. } | Self::Local(_, local) => Mac::of_group(local.ip()),
+            Self::QueuePair(address, _) => Mac::of_group(address),
             Self::MacOnVlan(mac, _) | Self::Mac(mac) => Some(mac),
             _ => None,
         }
@@ -176,14 +193,18 @@ impl Filter {
                 (Protocol::from_number(ip.protocol)?, ip.ends(frame)?);
             let any = if local.is_ipv4() { IpAddr::from([0u8; 4]) } else { [0u8; 16].into() };
             let port = Self::Local(protocol, (any, local.port()).into());
-            Some([Self::Flow { protocol, local, remote }, Self::Local(protocol, local), port])
+            let queue_pair = headers::array(frame, ip.payload.start + QUEUE_PAIR_AT)
+                .filter(|_| protocol == Protocol::Udp && local.port() == ROCE_PORT)
+                .map(|word| Self::QueuePair(local.ip(), u32::from_be_bytes(word) & MAX_QUEUE_PAIR));
+            let flow = Self::Flow { protocol, local, remote };
+            Some([Some(flow), queue_pair, Some(Self::Local(protocol, local)), Some(port)])
         };
         Ethernet::parse(frame).into_iter().flat_map(move |ethernet| {
             let (mac, vlan) = (ethernet.destination, ethernet.vlan);
             let all = if mac.is_multicast() { Self::AllMulticast } else { Self::AllUnicast };
             let on_vlan = vlan.map(|id| Self::MacOnVlan(mac, id));
             let by_link = [on_vlan, Some(Self::Mac(mac)), vlan.map(Self::Vlan), Some(all)];
-            by_ip(&ethernet).into_iter().flatten().chain(by_link.into_iter().flatten())
+            by_ip(&ethernet).into_iter().flatten().chain(by_link).flatten()
         })
     }
 }
@@ -192,6 +213,7 @@ impl fmt::Display for Filter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Flow { protocol, local, remote } => write!(f, "{protocol}:{local},from={remote}"),
+            Self::QueuePair(address, number) => write!(f, "roce:{address},qp={number}"),
             Self::Local(protocol, local) => write!(f, "{protocol}:{local}"),
             Self::MacOnVlan(mac, id) => write!(f, "mac:{mac},vlan={id}"),
             Self::Mac(mac) => write!(f, "mac:{mac}"),
@@ -209,7 +231,7 @@ impl FromStr for Filter {
         let filter = parse(text).ok_or_else(|| {
             Error::Invalid(format!(
                 "{text:?} is not udp:ADDR:PORT[,from=ADDR:PORT], the same with tcp, \
-                 mac:MAC[,vlan=ID], vlan:ID, unicast or multicast"
+                 roce:ADDR,qp=N, mac:MAC[,vlan=ID], vlan:ID, unicast or multicast"
             ))
         })?;
         filter.check().map(|()| filter)
@@ -232,6 +254,10 @@ fn parse(text: &str) -> Option<Filter> {
             Some((mac, id)) => Filter::MacOnVlan(mac.parse().ok()?, id.parse().ok()?),
             None => Filter::Mac(rest.parse().ok()?),
         }),
+        Some(("roce", rest)) => {
+            let (address, number) = rest.split_once(",qp=")?;
+            Some(Filter::QueuePair(address.parse().ok()?, number.parse().ok()?))
+        }
         Some(("vlan", id)) => id.parse().ok().map(Filter::Vlan),
         None if text == "unicast" => Some(Filter::AllUnicast),
         None if text == "multicast" => Some(Filter::AllMulticast),
@@ -249,6 +275,7 @@ mod tests {
             "udp:192.0.2.1:9,from=192.0.2.2:7",
             "tcp:[2001:db8::1]:80",
             "udp:0.0.0.0:4791",
+            "roce:2001:db8::1,qp=16777215",
             "mac:02:00:00:00:00:01,vlan=4095",
             "mac:01:00:5e:00:00:01",
             "vlan:0",
@@ -262,7 +289,10 @@ mod tests {
     #[test]
     fn malformed_filters_are_refused() {
         let mixed = "udp:192.0.2.1:9,from=[::1]:7";
-        for text in ["", "udp", "udp:192.0.2.1", "sctp:192.0.2.1:9", "vlan:4096", "mac:1", mixed] {
+        let wide = "roce:192.0.2.1,qp=16777216";
+        for text in
+            ["", "udp", "udp:192.0.2.1", "sctp:192.0.2.1:9", "vlan:4096", "mac:1", mixed, wide]
+        {
             assert!(matches!(text.parse::<Filter>(), Err(Error::Invalid(_))), "{text}");
         }
     }

@@ -18,6 +18,7 @@ pub(crate) const VLAN_MASK: u16 = 0x0fff;
 pub(crate) const FRAGMENT_MASK: u16 = 0x3fff;
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;
+const DONT_FRAGMENT: u16 = 0x4000;
 const UDP_BYTES: usize = 8;
 
 /// An Ethernet address, written `02:00:5e:10:00:01`.
@@ -78,7 +79,7 @@ impl FromStr for Mac {
 }
 
 #[inline]
-fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+pub(crate) fn array<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
     bytes.get(at..)?.first_chunk().copied()
 }
 
@@ -204,6 +205,47 @@ impl Sum {
     }
 }
 
+/// The fields of an IP header that its sender is free to choose.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct IpFields {
+    /// The DSCP and ECN bits; 0 by default.
+    pub traffic_class: u8,
+    /// The time to live; 64 by default.
+    pub hop_limit: u8,
+    /// 0 by default. IPv6 has none.
+    pub identification: u16,
+    /// Set by default. IPv6 always implies it.
+    pub dont_fragment: bool,
+}
+
+impl Default for IpFields {
+    #[inline]
+    fn default() -> Self {
+        Self { traffic_class: 0, hop_limit: 64, identification: 0, dont_fragment: true }
+    }
+}
+
+impl IpFields {
+    #[inline]
+    fn parse(header: &[u8], version_4: bool) -> Option<Self> {
+        let [first, second, .., seventh, eighth, ninth] = array::<9>(header, 0)?;
+        Some(match version_4 {
+            true => Self {
+                traffic_class: second,
+                hop_limit: ninth,
+                identification: field(header, 4)?,
+                dont_fragment: u16::from_be_bytes([seventh, eighth]) & DONT_FRAGMENT != 0,
+            },
+            false => Self {
+                traffic_class: first << 4 | second >> 4,
+                hop_limit: eighth,
+                ..Self::default()
+            },
+        })
+    }
+}
+
 /// The Ethernet, IP and UDP headers of a datagram.
 ///
 /// ```
@@ -222,13 +264,15 @@ pub struct UdpHeaders {
     source: (Mac, SocketAddr),
     destination: (Mac, SocketAddr),
     vlan: Option<u16>,
+    ip: IpFields,
 }
 
 impl UdpHeaders {
     /// Headers without a VLAN tag. Fails if one address is IPv4 and the other IPv6.
+    #[inline]
     pub fn new(source: (Mac, SocketAddr), destination: (Mac, SocketAddr)) -> Result<Self, Error> {
         check_same_family(source.1, destination.1)?;
-        Ok(Self { source, destination, vlan: None })
+        Ok(Self { source, destination, vlan: None, ip: IpFields::default() })
     }
 
     /// The same with an 802.1Q tag, or without.
@@ -237,8 +281,15 @@ impl UdpHeaders {
         Ok(Self { vlan, ..self })
     }
 
+    /// The same with these fields in the IP header.
+    #[inline]
+    pub fn with_ip(self, ip: IpFields) -> Self {
+        Self { ip, ..self }
+    }
+
     /// Reads the headers at the start of a frame, and where they say that the payload lies. That
     /// range may pass the end of `frame`. Checksums are not checked.
+    #[inline]
     pub fn parse(frame: &[u8]) -> Option<(Self, Range<usize>)> {
         let ethernet = Ethernet::parse(frame)?;
         let ip = ethernet.ip(frame).filter(|ip| ip.protocol == UDP)?;
@@ -246,7 +297,8 @@ impl UdpHeaders {
         let len = usize::from(field(frame, ip.payload.start + 4)?).checked_sub(UDP_BYTES)?;
         let (source, destination) = ((Mac(array(frame, 6)?), from), (ethernet.destination, to));
         let start = ip.payload.start + UDP_BYTES;
-        Some((Self { source, destination, vlan: ethernet.vlan }, start..start + len))
+        let ip = IpFields::parse(&frame[ethernet.len..], from.is_ipv4())?;
+        Some((Self { source, destination, vlan: ethernet.vlan, ip }, start..start + len))
     }
 
     /// The sender's addresses.
@@ -259,9 +311,20 @@ impl UdpHeaders {
         self.destination
     }
 
-    /// The headers of an answer sent by the station `from`.
+    /// The id in the VLAN tag, if there is one.
+    pub fn vlan(&self) -> Option<u16> {
+        self.vlan
+    }
+
+    /// The other fields of the IP header.
+    pub fn ip(&self) -> IpFields {
+        self.ip
+    }
+
+    /// The headers of an answer sent by the station `from`, with the default IP fields.
     pub fn reply(&self, from: Mac) -> Self {
-        Self { source: (from, self.destination.1), destination: self.source, vlan: self.vlan }
+        let (source, destination) = ((from, self.destination.1), self.source);
+        Self { source, destination, vlan: self.vlan, ip: IpFields::default() }
     }
 
     /// The length of the headers.
@@ -285,10 +348,16 @@ impl UdpHeaders {
         if let Some(vlan) = self.vlan {
             put([TYPES_VLAN[0], vlan].map(u16::to_be_bytes).as_flattened());
         }
+        let IpFields { traffic_class, hop_limit, identification, dont_fragment } = self.ip;
         match (from.ip(), to.ip()) {
             (IpAddr::V4(from), IpAddr::V4(to)) => {
-                // Id 0, Don't Fragment, 64 hops.
-                let fields = [0x4500, length(20 + UDP_BYTES), 0, 0x4000, 0x4000 | u16::from(UDP)];
+                let fields = [
+                    0x4500 | u16::from(traffic_class),
+                    length(20 + UDP_BYTES),
+                    identification,
+                    if dont_fragment { DONT_FRAGMENT } else { 0 },
+                    u16::from_be_bytes([hop_limit, UDP]),
+                ];
                 let (fields, ends) = (fields.map(u16::to_be_bytes), [from.octets(), to.octets()]);
                 let sum = Sum::default().add(fields.as_flattened()).add(ends.as_flattened());
                 put(&TYPE_IPV4.to_be_bytes());
@@ -297,7 +366,8 @@ impl UdpHeaders {
                 put(ends.as_flattened());
             }
             (IpAddr::V6(from), IpAddr::V6(to)) => {
-                let fields = [TYPE_IPV6, 0x6000, 0, udp_len, u16::from_be_bytes([UDP, 64])];
+                let first = 0x6000 | u16::from(traffic_class) << 4;
+                let fields = [TYPE_IPV6, first, 0, udp_len, u16::from_be_bytes([UDP, hop_limit])];
                 put(fields.map(u16::to_be_bytes).as_flattened());
                 put([from.octets(), to.octets()].as_flattened());
             }
@@ -340,6 +410,25 @@ mod tests {
                 let pieces = [&bytes[..first], &bytes[first..second], &bytes[second..]];
                 assert_eq!(pieces.into_iter().fold(Sum::default(), Sum::add).value(), 0xddf2);
             }
+        }
+    }
+
+    #[test]
+    fn ip_fields_lie_where_the_rfcs_put_them() {
+        let ip =
+            IpFields { traffic_class: 0xab, hop_limit: 9, identification: 0, dont_fragment: true };
+        let version_4 = IpFields { identification: 0x1234, dont_fragment: false, ..ip };
+        for (end, ip, expected) in [
+            ("192.0.2.1:9", version_4, &[0x45, 0xab, 0, 28, 0x12, 0x34, 0, 0, 9, 17][..]),
+            ("192.0.2.1:9", ip, &[0x45, 0xab, 0, 28, 0, 0, 0x40, 0, 9, 17]),
+            ("[2001:db8::1]:9", ip, &[0x6a, 0xb0, 0, 0, 0, 8, 17, 9]),
+        ] {
+            let end = (Mac::BROADCAST, end.parse().unwrap());
+            let headers = UdpHeaders::new(end, end).unwrap().with_ip(ip);
+            let mut frame = vec![0; headers.bytes()];
+            headers.write(&mut frame);
+            assert_eq!(&frame[14..][..expected.len()], expected);
+            assert_eq!(UdpHeaders::parse(&frame).unwrap().0.ip(), ip);
         }
     }
 

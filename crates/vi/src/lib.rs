@@ -56,7 +56,7 @@ pub use domain::Domain;
 pub use error::{Error, Refusal, Refused};
 pub use event::{Bundle, Counters, Discard, Event, SendError};
 pub use filter::{Cookie, Filter, Protocol};
-pub use headers::{Mac, UdpHeaders};
+pub use headers::{IpFields, Mac, UdpHeaders};
 pub use memory::{Buffer, Memory};
 pub use options::{DomainOptions, Mode, ViOptions};
 pub use vi::Vi;

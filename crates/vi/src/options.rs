@@ -57,10 +57,12 @@ impl FromStr for Mode {
 pub struct DomainOptions {
     /// Use this mode or fail. By default, the best that works.
     pub mode: Option<Mode>,
-    /// The memory to register, which other domains may use too. By default the domain maps
-    /// enough 4 KiB buffers for four virtual interfaces with rings of the default size, and for
-    /// the card's stock.
+    /// The memory to register, which other domains may use too. By default the domain maps 4 KiB
+    /// buffers: enough for `vis` and for the card's stock.
     pub memory: Option<Memory>,
+    /// How many virtual interfaces, with rings of the default size, the default memory is for.
+    /// By default, four.
+    pub vis: Option<usize>,
     /// The card's queues to claim; frames that arrive on others go to the kernel. By default, all.
     pub queues: Option<Range<u32>>,
 }

@@ -20,6 +20,11 @@ pub(crate) trait Port: Send {
     /// Sends what was pushed, as far as that is possible without waiting.
     fn send(&mut self, ring: &mut TransmitRing);
 
+    /// How many submitted buffers the kernel has not looked at.
+    fn untaken(&mut self) -> usize {
+        0
+    }
+
     /// Tells the ring which frames are finished.
     fn reap(&mut self, ring: &mut TransmitRing);
 

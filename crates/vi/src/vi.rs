@@ -48,8 +48,7 @@ impl Vi {
         if receive == 0 && transmit == 0 {
             return Err(Error::Invalid("a virtual interface needs at least one ring".into()));
         }
-        let usable =
-            domain.queues().start..domain.queues().end.min(domain.interface().transmit_queues);
+        let usable = domain.transmit_queues();
         let queue = options.transmit_queue.unwrap_or(usable.start);
         if transmit > 0 && !usable.contains(&queue) {
             return Err(Error::Invalid(format!(
@@ -222,6 +221,14 @@ impl Vi {
         self.transmit.capacity - self.transmit_fill_level()
     }
 
+    /// How many pushed buffers the kernel has yet to take. Only polling offers them again; those
+    /// that it has taken leave by themselves.
+    pub fn transmit_backlog(&mut self) -> usize {
+        let TransmitRing { finished, submitted, pushed, .. } = self.transmit;
+        // Frames that failed with their interface are finished, though never taken.
+        pushed - submitted + self.port.untaken().min(submitted - finished)
+    }
+
     /// The most buffers in a frame that is sent: 8, or 1 where the kernel or the driver cannot
     /// gather them.
     pub fn max_frame_buffers(&self) -> usize {
@@ -247,6 +254,12 @@ impl Vi {
         let sending = self.advance_sends();
         self.alarm.expect_completions(sending, self.transmit.sent + self.transmit.failed)?;
         Ok(!self.transmit.has_report() && !self.port.holds_frame())
+    }
+
+    /// Makes the descriptor readable, and ends a [`wait`](Self::wait), also while `other` is
+    /// readable. This lasts until `other` is closed.
+    pub fn watch(&mut self, other: impl AsFd) -> io::Result<()> {
+        self.alarm.add(other.as_fd())
     }
 
     /// Sleeps until a poll may find something. Returns false if `timeout` passed or a signal came

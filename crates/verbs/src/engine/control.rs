@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::interface::{self, Interface};
 use super::lane::Lane;
-use super::link::{self, Link};
+use super::link::{self, Link, Tally};
 use super::signal::Signal;
 use super::socket::Local;
 use super::udp::Udp;
@@ -253,6 +253,10 @@ impl Control {
     pub fn faults(&self) -> (u64, u64, u64) {
         let connections = lock(&self.connections);
         (connections.garbage, connections.forwarded, connections.send_errors)
+    }
+
+    pub fn tally(&self) -> Tally {
+        lock(&self.connections).link.tally()
     }
 
     /// Runs `work`, sends the messages that it made, and has the thread repeat them.

@@ -10,15 +10,16 @@ use longbus_roce::{MAX_MESSAGE_BYTES, Route};
 
 use super::control::{Control, Strays};
 use super::domain::Domain;
+use super::frames::{self, Hold, Neighbours};
 use super::id::Id;
 use super::interface::Interface;
 use super::lane::Lane;
-use super::link::Link;
+use super::link::{Link, Tally};
 use super::queues::CompletionQueue;
 use super::sink::Sink;
 use super::socket::Local;
 use super::udp::Udp;
-use super::{EngineOptions, Progress, random};
+use super::{EngineLink, EngineOptions, Progress, random};
 use crate::event::lock;
 use crate::provider::{self, Costs, Subscribers};
 use crate::{
@@ -41,6 +42,11 @@ pub fn open(address: IpAddr, options: &EngineOptions) -> Result<Arc<dyn provider
     let mut open = lock(&OPEN);
     while let Some((_, engine)) = open.iter().find(|(held, _)| *held == address) {
         if let Some(engine) = engine.upgrade() {
+            // Should this be the last reference by now, dropping it takes the lock.
+            drop(open);
+            if options.link == EngineLink::Frames && engine.neighbours.is_none() {
+                return Err(Error::Frames(format!("{address} is open on UDP already").into()));
+            }
             return Ok(engine);
         }
         open = CLOSED.wait(open).unwrap_or_else(PoisonError::into_inner);
@@ -79,6 +85,8 @@ pub struct Engine {
     addresses: Mutex<Vec<IpAddr>>,
     /// The threads that have made queues, in the order that gives them their lanes.
     users: Mutex<Vec<ThreadId>>,
+    /// Only raw frames need to know them.
+    neighbours: Option<Arc<Neighbours>>,
     threads: Vec<JoinHandle<()>>,
     // These two go last, after the sockets.
     _claim: UnixDatagram,
@@ -93,10 +101,7 @@ impl Engine {
         let interface = Interface::of(address)?;
         let local = Local { address, interface: interface.index };
         let claim = local.claim()?;
-        let mut links = Vec::<Box<dyn Link>>::new();
-        for socket in local.bind_all(options)? {
-            links.push(Box::new(Udp::new(socket, local, options.offload)?));
-        }
+        let (mut links, neighbours) = open_links(local, options)?;
         let (subscribers, strays) = (Arc::<Subscribers>::default(), Arc::new(Strays::new()?));
         let control_link = links.remove(0);
         let mut lanes = Vec::new();
@@ -110,15 +115,19 @@ impl Engine {
             this: Weak::new(),
             control: Arc::new(control),
             keys: Mutex::new(()),
-            attributes: attributes(address, guid),
+            attributes: attributes(address, guid, options.link),
             addresses: Mutex::new(vec![address]),
             users: Mutex::default(),
+            neighbours,
             threads: Vec::new(),
             _claim: claim,
             listing: None,
         };
         let control = Arc::clone(&engine.control);
         engine.spawn("roce-control", move || control.run())?;
+        if let Some(neighbours) = engine.neighbours.clone() {
+            engine.spawn("roce-routes", move || neighbours.run())?;
+        }
         if options.progress != Progress::Caller {
             for lane in engine.lanes().to_vec() {
                 engine.spawn("roce-lane", move || lane.run())?;
@@ -154,7 +163,8 @@ impl Engine {
         Ok(Path { source_index, ..Path::to(peer.into()) })
     }
 
-    pub fn route(&self, path: &Path) -> Result<Route> {
+    /// The way along a path, which stays resolved while the hold lives.
+    pub fn route(&self, path: &Path) -> Result<(Route, Option<Hold>)> {
         let (local, destination) = (self.control.local, path.gid.to_ip());
         let source = lock(&self.addresses).get(usize::from(path.source_index)).copied();
         let source = match source.ok_or(Error::Invalid("the port has no such GID index"))? {
@@ -165,8 +175,26 @@ impl Engine {
             source => source,
         };
         let Path { traffic_class, hop_limit, .. } = *path;
-        Ok(Route { source, destination, traffic_class, hop_limit })
+        let hold = self.neighbours.as_ref().map(|neighbours| neighbours.hold(destination));
+        Ok((Route { source, destination, traffic_class, hop_limit }, hold))
     }
+}
+
+/// The control thread's link, then each lane's.
+type Links = Vec<Box<dyn Link>>;
+
+fn open_links(local: Local, options: &EngineOptions) -> Result<(Links, Option<Arc<Neighbours>>)> {
+    let framed = options.link == EngineLink::Frames;
+    // A socket that asks for receive offload has packets merged before generic XDP sees them.
+    let tuning = EngineOptions { offload: options.offload && !framed, ..options.clone() };
+    let sockets = local.bind_all(&tuning)?.into_iter();
+    let sockets = sockets.map(|socket| Udp::new(socket, local, options.offload));
+    let sockets = sockets.collect::<Result<Vec<_>>>()?;
+    if !framed {
+        return Ok((sockets.into_iter().map(|udp| Box::new(udp) as _).collect(), None));
+    }
+    let neighbours = Neighbours::new(local)?;
+    Ok((frames::open(local, sockets, &neighbours)?, Some(neighbours)))
 }
 
 /// The place of `item` in `list`, to which it is added if need be.
@@ -180,16 +208,18 @@ fn place_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
 impl Drop for Engine {
     fn drop(&mut self) {
         self.control.stop();
+        self.neighbours.iter().for_each(|neighbours| neighbours.stop());
         self.lanes().iter().for_each(|lane| lane.stop());
         // A thread that panicked has said so already.
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
-fn attributes(address: IpAddr, guid: u64) -> DeviceAttributes {
+fn attributes(address: IpAddr, guid: u64, link: EngineLink) -> DeviceAttributes {
     DeviceAttributes {
         name: format!("engine:{address}"),
         provider: Provider::Engine,
+        link: Some(link),
         guid,
         vendor_id: 0,
         part_id: 0,
@@ -255,10 +285,14 @@ impl provider::Device for Engine {
         let sum =
             |of: fn(&longbus_roce::Counters) -> u64| lanes.iter().map(|lane| of(&lane.0)).sum();
         let (control_garbage, forwarded, control_errors) = self.control.faults();
+        let tallies = self.lanes().iter().map(|lane| lane.with(|core| core.link.tally()));
+        let tallies: Vec<_> = tallies.chain([self.control.tally()]).collect();
+        let links = |of: fn(&Tally) -> u64| tallies.iter().map(of).sum::<u64>();
+        let send_errors = lanes.iter().map(|lane| lane.1).sum::<u64>() + links(|of| of.send_errors);
         let counters: [(&str, u64); _] = [
             ("packets_sent", sum(|of| of.sent)),
             ("packets_received", sum(|of| of.received)),
-            ("garbage", control_garbage + sum(|of| of.garbage)),
+            ("garbage", control_garbage + sum(|of| of.garbage) + links(|of| of.garbage)),
             ("unwanted", sum(|of| of.unwanted)),
             ("out_of_sequence", sum(|of| of.out_of_sequence)),
             ("duplicates", sum(|of| of.duplicates)),
@@ -267,7 +301,10 @@ impl provider::Device for Engine {
             ("not_ready", sum(|of| of.not_ready)),
             ("congestion_notices", sum(|of| of.congestion_notices)),
             ("forwarded", forwarded),
-            ("send_errors", control_errors + lanes.iter().map(|lane| lane.1).sum::<u64>()),
+            ("send_errors", control_errors + send_errors),
+            ("frames_sent", links(|of| of.frames_sent)),
+            ("frames_received", links(|of| of.frames_received)),
+            ("frames_dropped", links(|of| of.frames_dropped)),
         ];
         counters.map(|(name, count)| (name.into(), count)).into()
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use longbus_roce::{self as roce, Keys, Refusal, Route};
 
 use super::device::{Engine, next_handle};
+use super::frames::Hold;
 use super::queue_pair::QueuePair;
 use super::queues::SharedQueue;
 use super::random;
@@ -57,7 +58,8 @@ impl provider::Domain for Domain {
     }
 
     fn create_address(&self, path: &Path) -> Result<Box<dyn provider::AddressHandle>> {
-        Ok(Box::new(AddressHandle(Arc::new(self.engine.route(path)?))))
+        let (route, _hold) = self.engine.route(path)?;
+        Ok(Box::new(AddressHandle { route: Arc::new(route), _hold }))
     }
 
     fn create_shared_queue(
@@ -124,11 +126,14 @@ impl provider::Window for Window {
     }
 }
 
-/// The route has an allocation of its own, so that its address survives moves of the handle.
-struct AddressHandle(Arc<Route>);
+struct AddressHandle {
+    /// An allocation of its own, so that its address survives moves of the handle.
+    route: Arc<Route>,
+    _hold: Option<Hold>,
+}
 
 impl provider::AddressHandle for AddressHandle {
     fn handle(&self) -> usize {
-        ptr::from_ref::<Route>(&self.0).expose_provenance()
+        ptr::from_ref::<Route>(&self.route).expose_provenance()
     }
 }

@@ -33,28 +33,17 @@ impl Interface {
         if address.is_unspecified() {
             return Ok(Self { index: 0, up: true, mtu: Mtu::B4096 });
         }
-        let mut list = ptr::null_mut();
-        // SAFETY: `list` is a place for the result.
-        if unsafe { libc::getifaddrs(&raw mut list) } != 0 {
-            return Err(Error::system("getifaddrs")(io::Error::last_os_error()));
-        }
-        // SAFETY: every link of the list is null or valid until it is freed below.
-        let follow = |link: *mut libc::ifaddrs| unsafe { link.as_ref() };
-        let found = std::iter::successors(follow(list), |entry| follow(entry.ifa_next))
-            .find(|entry| owns(entry, address))
-            .map_or(Err(Error::Address), |entry| Self::read(entry, address));
-        // SAFETY: `getifaddrs` made the list, and nothing borrows from it any more.
-        unsafe { libc::freeifaddrs(list) };
-        found
+        with_entries(|entries| {
+            let entry = entries.iter().find(|entry| owns(entry, address));
+            entry.map_or(Err(Error::Address), |entry| Self::read(entry, address))
+        })
     }
 
     fn read(entry: &libc::ifaddrs, address: IpAddr) -> Result<Self> {
-        let socket = watch_socket()?;
-        // SAFETY: each entry of `getifaddrs` has a terminated name.
-        let name = unsafe { CStr::from_ptr(entry.ifa_name) };
+        let socket = netlink_socket(0)?;
         // SAFETY: `ifreq` is plain C data, for which zeros are valid.
         let mut request: libc::ifreq = unsafe { mem::zeroed() };
-        for (to, &from) in request.ifr_name.iter_mut().zip(name.to_bytes()) {
+        for (to, &from) in request.ifr_name.iter_mut().zip(name_of(entry).to_bytes()) {
             *to = libc::c_char::from_ne_bytes([from]);
         }
         let mut ask = |what| {
@@ -74,10 +63,51 @@ impl Interface {
     }
 }
 
+/// Calls `work` with the entries of `getifaddrs`.
+fn with_entries<T>(work: impl FnOnce(&[&libc::ifaddrs]) -> Result<T>) -> Result<T> {
+    let mut list = ptr::null_mut();
+    // SAFETY: `list` is a place for the result.
+    if unsafe { libc::getifaddrs(&raw mut list) } != 0 {
+        return Err(Error::system("getifaddrs")(io::Error::last_os_error()));
+    }
+    // SAFETY: every link of the list is null or valid until it is freed below.
+    let follow = |link: *mut libc::ifaddrs| unsafe { link.as_ref() };
+    let entries = std::iter::successors(follow(list), |entry| follow(entry.ifa_next));
+    let result = work(&entries.collect::<Vec<_>>());
+    // SAFETY: `getifaddrs` made the list, and nothing borrows from it any more.
+    unsafe { libc::freeifaddrs(list) };
+    result
+}
+
+/// An interface's name, and how many addresses it has besides link-local IPv6 ones.
+pub fn name_and_addresses(index: u32) -> Result<(String, usize)> {
+    let name = rustix::net::netdevice::index_to_name(netlink_socket(0)?, index)
+        .map_err(Error::system("ioctl"))?;
+    let count = with_entries(|entries| {
+        // An IPv4 address may be listed under a label, such as `eth0:1`.
+        let label = |entry| name_of(entry).to_bytes().split(|&byte| byte == b':').next();
+        let own = entries.iter().filter(|entry| label(entry) == Some(name.as_bytes()));
+        let scoped = |address| matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
+        Ok(own.filter_map(|entry| address_of(entry)).filter(|&address| !scoped(address)).count())
+    })?;
+    Ok((name, count))
+}
+
+fn name_of(entry: &libc::ifaddrs) -> &CStr {
+    // SAFETY: each entry of `getifaddrs` has a terminated name.
+    unsafe { CStr::from_ptr(entry.ifa_name) }
+}
+
 fn owns(entry: &libc::ifaddrs, address: IpAddr) -> bool {
+    // The loopback interface has all of 127.0.0.0/8.
+    address_of(entry)
+        .is_some_and(|found| found == address || found.is_loopback() && address.is_loopback())
+}
+
+fn address_of(entry: &libc::ifaddrs) -> Option<IpAddr> {
     // SAFETY: an entry's address is null, or a socket address of the family that it states.
-    let Some(name) = (unsafe { entry.ifa_addr.as_ref() }) else { return false };
-    let found = match name.sa_family.into() {
+    let name = unsafe { entry.ifa_addr.as_ref() }?;
+    Some(match name.sa_family.into() {
         libc::AF_INET => {
             // SAFETY: as above.
             let name = unsafe { entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned() };
@@ -88,15 +118,17 @@ fn owns(entry: &libc::ifaddrs, address: IpAddr) -> bool {
             let name = unsafe { entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned() };
             IpAddr::from(name.sin6_addr.s6_addr)
         }
-        _ => return false,
-    };
-    // The loopback interface has all of 127.0.0.0/8.
-    found == address || found.is_loopback() && address.is_loopback()
+        _ => return None,
+    })
 }
 
 /// A socket that becomes readable when any interface or address changes.
 pub fn watch_socket() -> Result<OwnedFd> {
-    let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+    netlink_socket(libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR)
+}
+
+/// A routing socket that hears of the changes in `groups`.
+pub fn netlink_socket(groups: i32) -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)
         .map_err(Error::system("netlink socket"))?;

@@ -39,7 +39,7 @@ pub struct Core {
     pub segments: Vec<Segment>,
     pub inline: Vec<u8>,
     pub send_errors: u64,
-    link: Box<dyn Link>,
+    pub link: Box<dyn Link>,
     batch: Batch,
     blocked_until: Option<Instant>,
     thread: Thread,
@@ -86,7 +86,7 @@ impl Core {
     /// When the lane must next be driven, if no packet comes.
     fn deadline(&self) -> Option<Instant> {
         let output = self.blocked_until.or_else(|| self.has_output().then(Instant::now));
-        earliest(output, self.adapter.deadline())
+        earliest(earliest(output, self.link.deadline()), self.adapter.deadline())
     }
 }
 

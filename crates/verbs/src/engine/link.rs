@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Instant;
 
 use longbus_roce::{Batch, Envelope, cm};
 
@@ -18,6 +19,27 @@ pub trait Link: Send {
     fn send(&mut self, batch: &mut Batch, errors: &mut u64) -> bool;
     /// Hands over a bounded number of UDP payloads. Returns whether there were any.
     fn receive(&mut self, deliver: &mut dyn FnMut(&Envelope, &[u8])) -> bool;
+    /// When to call `receive` even if the descriptor is silent.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+    /// Asks for the packets of a queue pair that [`steer`] gives to this lane.
+    fn claim(&mut self, _queue_pair: u32) {}
+    /// Undoes `claim`.
+    fn release(&mut self, _queue_pair: u32) {}
+    fn tally(&mut self) -> Tally {
+        Tally::default()
+    }
+}
+
+/// What only a link over raw frames can count.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub frames_sent: u64,
+    pub frames_received: u64,
+    pub frames_dropped: u64,
+    pub garbage: u64,
+    pub send_errors: u64,
 }
 
 /// The lane that owns a queue pair.

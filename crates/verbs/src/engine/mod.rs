@@ -1,4 +1,4 @@
-//! The provider that speaks RoCEv2 over UDP sockets.
+//! The provider that speaks RoCEv2 over UDP sockets or raw frames.
 //!
 //! The protocol is `longbus-roce`. A [lane](lane) runs it for some of the queue pairs, with a
 //! [link](link) and a lock of its own. The [control](control) thread stands where the kernel does
@@ -7,6 +7,7 @@
 mod control;
 mod device;
 mod domain;
+mod frames;
 mod id;
 mod interface;
 mod lane;
@@ -40,12 +41,27 @@ pub enum Progress {
     Standby,
 }
 
+/// What carries the engine's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EngineLink {
+    /// UDP sockets, which need no privilege.
+    #[default]
+    Udp,
+    /// Raw frames on AF_XDP, past the kernel's network stack and its firewall. It needs
+    /// `CAP_NET_RAW`, `CAP_NET_ADMIN`, `CAP_BPF` and `CAP_IPC_LOCK`, an Ethernet interface's own
+    /// address, and at most 31 lanes.
+    Frames,
+}
+
 /// Settings of the engine. Hardware ignores them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EngineOptions {
     /// Who runs the engine.
     pub progress: Progress,
+    /// What carries its packets.
+    pub link: EngineLink,
     /// Whether to use UDP segmentation and receive offload (GSO and GRO).
     pub offload: bool,
     /// How many threads can move data without sharing a socket or a lock: 1 to 256.
@@ -62,6 +78,7 @@ impl Default for EngineOptions {
     fn default() -> Self {
         Self {
             progress: Progress::default(),
+            link: EngineLink::default(),
             offload: true,
             lanes: 1,
             socket_buffer_bytes: 8 << 20,

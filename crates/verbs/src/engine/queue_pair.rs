@@ -9,6 +9,7 @@ use longbus_roce::packet::{MASK_24, Tag};
 use longbus_roce::{self as roce, Atomic, Attributes, Data, Operation, Refusal, Route, Service};
 
 use super::device::Engine;
+use super::frames::Hold;
 use super::lane::{Core, Lane};
 use super::link::lane_of;
 use super::queues::{self, CompletionQueue, SharedQueue};
@@ -27,7 +28,7 @@ pub struct QueuePair {
     lane: Arc<Lane>,
     number: u32,
     transport: Transport,
-    peer: Mutex<Option<Peer>>,
+    peer: Mutex<Option<(Peer, Option<Hold>)>>,
     groups: Mutex<Vec<IpAddr>>,
 }
 
@@ -73,6 +74,7 @@ impl QueuePair {
                 }
             }
         }
+        lane.with(|core| core.link.claim(config.number));
         let (peer, groups) = Default::default();
         let (number, transport) = (config.number, setup.transport);
         Ok(Self { engine, lane, number, transport, peer, groups })
@@ -99,6 +101,7 @@ impl Drop for QueuePair {
         self.lane.with(|core| {
             core.flush();
             core.adapter.destroy(self.number);
+            core.link.release(self.number);
         });
         lock(&self.groups).iter().for_each(|&group| self.engine.control.leave(group));
     }
@@ -121,7 +124,7 @@ impl provider::QueuePair for QueuePair {
             },
             access: Access::from_bits_retain(attributes.access.bits()),
             qkey: attributes.qkey,
-            peer: *lock(&self.peer),
+            peer: lock(&self.peer).as_ref().map(|(peer, _)| *peer),
         })
     }
 
@@ -139,7 +142,7 @@ impl provider::QueuePair for QueuePair {
         if peer.mtu > self.engine.control.interface().mtu {
             return Err(Error::Invalid("the path MTU is larger than the port's"));
         }
-        let route = self.engine.route(&peer.path)?;
+        let (route, hold) = self.engine.route(&peer.path)?;
         let backlog = u32::try_from(self.lane.backlog_bytes).unwrap_or(u32::MAX);
         self.modify(&[roce::State::ReadyToReceive, roce::State::ReadyToSend], |to| {
             (to.route, to.remote_qp, to.mtu) = (route, peer.number, 128 << peer.mtu as u8);
@@ -150,7 +153,7 @@ impl provider::QueuePair for QueuePair {
             (to.not_ready_timer, to.not_ready_retry_count) = (peer.rnr_timer, peer.rnr_retry_count);
             to.window_bytes = backlog.min(MAX_WINDOW_BYTES);
         })?;
-        *lock(&self.peer) = Some(*peer);
+        *lock(&self.peer) = Some((*peer, hold));
         Ok(())
     }
 

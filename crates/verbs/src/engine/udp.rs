@@ -10,7 +10,7 @@ use std::sync::Arc;
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_UDP, c_int, cmsghdr, mmsghdr};
 use longbus_memory::Buffer;
 use longbus_roce::packet::UDP_PORT;
-use longbus_roce::{Batch, Burst, Envelope};
+use longbus_roce::{Batch, Burst, Envelope, Route};
 
 use super::link::Link;
 use super::socket::Local;
@@ -133,6 +133,38 @@ impl Udp {
         Ok(link)
     }
 
+    /// As [`Link::send`], for the first `count` bursts.
+    #[inline]
+    pub fn send_first(&mut self, count: usize, batch: &mut Batch, errors: &mut u64) -> bool {
+        batch
+            .bursts()
+            .take(count)
+            .enumerate()
+            .for_each(|(place, burst)| self.describe(place, burst));
+        let mut done = 0;
+        while done < count {
+            let headers = &mut self.outgoing.headers[done..count];
+            let len = headers.len().try_into().expect("few bursts");
+            // SAFETY: `describe` has just pointed each header at its parts and into `batch`.
+            let sent =
+                unsafe { libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), len, 0) };
+            match usize::try_from(sent).map_err(|_| io::Error::last_os_error().raw_os_error()) {
+                Ok(sent) => done += sent,
+                Err(Some(libc::EAGAIN | libc::EINTR)) => break,
+                Err(errno) => {
+                    // Linux before 6.11 cannot segment for a device that computes no checksums.
+                    if errno == Some(libc::EIO) && mem::take(&mut self.segments) {
+                        batch.stop_segmenting();
+                    }
+                    *errors += 1;
+                    done += 1;
+                }
+            }
+        }
+        batch.consume(done);
+        done == count
+    }
+
     #[inline]
     fn offer(&mut self, place: usize) {
         let start = self.slots.as_raw().cast::<u8>().as_ptr().wrapping_add(place * SLOT_BYTES);
@@ -185,8 +217,8 @@ impl Udp {
         let (header, parts) = (&self.incoming.headers[place], &self.incoming.parts[place]);
         let (source, source_port) = decode(&parts.name, self.local.address);
         let destination = self.local.address;
-        let mut envelope =
-            Envelope { source, source_port, destination, identification: 0, traffic_class: 0 };
+        let mut envelope = Route::new(source, destination).envelope(0);
+        envelope.source_port = source_port;
         let mut packet_len = SLOT_BYTES;
         for (level, kind, data) in parts.controls.iter(header.msg_hdr.msg_controllen) {
             let number = data.first_chunk().map_or(0, |&number| u32::from_ne_bytes(number));
@@ -225,29 +257,7 @@ impl Link for Udp {
 
     fn send(&mut self, batch: &mut Batch, errors: &mut u64) -> bool {
         let count = batch.bursts().len();
-        batch.bursts().enumerate().for_each(|(place, burst)| self.describe(place, burst));
-        let mut done = 0;
-        while done < count {
-            let headers = &mut self.outgoing.headers[done..count];
-            let len = headers.len().try_into().expect("few bursts");
-            // SAFETY: `describe` has just pointed each header at its parts and into `batch`.
-            let sent =
-                unsafe { libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), len, 0) };
-            match usize::try_from(sent).map_err(|_| io::Error::last_os_error().raw_os_error()) {
-                Ok(sent) => done += sent,
-                Err(Some(libc::EAGAIN | libc::EINTR)) => break,
-                Err(errno) => {
-                    // Linux before 6.11 cannot segment for a device that computes no checksums.
-                    if errno == Some(libc::EIO) && mem::take(&mut self.segments) {
-                        batch.stop_segmenting();
-                    }
-                    *errors += 1;
-                    done += 1;
-                }
-            }
-        }
-        batch.consume(done);
-        done == count
+        self.send_first(count, batch, errors)
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(&Envelope, &[u8])) -> bool {

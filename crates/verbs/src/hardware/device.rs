@@ -100,6 +100,7 @@ fn attributes(name: String, limits: &ffi::ibv_device_attr) -> DeviceAttributes {
     DeviceAttributes {
         name,
         provider: Provider::Hardware,
+        link: None,
         guid: u64::from_be(limits.node_guid),
         vendor_id: limits.vendor_id,
         part_id: limits.vendor_part_id,

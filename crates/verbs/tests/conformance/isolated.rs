@@ -31,7 +31,8 @@ fn an_address_without_a_route_or_a_host_fails_distinctly() {
     if hardware().is_some() {
         assert_eq!(resolve(([192, 0, 2, 77], 1).into()).unwrap_err(), Error::Address);
     } else {
-        let nobody = route(device, ([127, 0, 0, 77], 1).into(), Transport::Rc);
+        let address = if FRAMES.is_empty() { [127, 0, 0, 77] } else { [192, 0, 2, 77] };
+        let nobody = route(device, (address, 1).into(), Transport::Rc);
         let connecting = nobody.connect(&near.pair, &offer(b""), 4 * SOON).unwrap();
         assert_eq!(connecting.wait().unwrap_err(), Error::Unreachable);
     }

@@ -1,9 +1,11 @@
 //! Two ends, and short ways to use them.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::env;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use longbus_verbs::*;
@@ -18,18 +20,34 @@ pub fn hardware() -> Option<IpAddr> {
     env::var("VERBS_TEST_HARDWARE").ok().map(|address| address.parse().unwrap())
 }
 
+/// Engines on raw frames, which all tests share, if the suite is to run on them.
+pub static FRAMES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+    let mut options = Options::default();
+    options.engine.link = EngineLink::Frames;
+    let addresses = env::var("VERBS_TEST_FRAMES").unwrap_or_default();
+    let open = |address: &str| Device::open(address.parse().unwrap(), &options).unwrap();
+    addresses.split_terminator(',').map(open).collect()
+});
+
+fn next_frames() -> Option<IpAddr> {
+    thread_local!(static TURN: Cell<usize> = const { Cell::new(0) });
+    FRAMES.iter().cycle().nth(TURN.replace(TURN.get() + 1))?.address()
+}
+
 pub fn expected_mtu() -> usize {
     env::var("VERBS_TEST_MTU").map_or(4096, |bytes| bytes.parse().unwrap())
 }
 
 /// Opened by address alone, so the choice of provider is under test too.
 pub fn device_with(options: &Options) -> Device {
-    let (device, provider) = match hardware() {
-        Some(address) => (Device::open(address, options), Provider::Hardware),
-        None => (Device::towards(Ipv4Addr::LOCALHOST.into(), options), Provider::Engine),
+    let (device, link) = match (hardware(), next_frames()) {
+        (Some(address), _) => (Device::open(address, options), None),
+        (_, Some(address)) => (Device::open(address, options), Some(EngineLink::Frames)),
+        _ => (Device::towards(Ipv4Addr::LOCALHOST.into(), options), Some(EngineLink::Udp)),
     };
-    let device = device.unwrap();
-    assert_eq!(device.attributes().provider, provider);
+    let (device, provider) =
+        (device.unwrap(), link.map_or(Provider::Hardware, |_| Provider::Engine));
+    assert_eq!((device.attributes().provider, device.attributes().link), (provider, link));
     device
 }
 

@@ -225,6 +225,10 @@ impl Port for XdpPort {
         }
     }
 
+    fn untaken(&mut self) -> usize {
+        self.sender.as_mut().map_or(0, |sender| sender.ring.unconsumed())
+    }
+
     fn reap(&mut self, ring: &mut TransmitRing) {
         if let Some(sender) = &self.sender {
             self.card.queues[sender.queue].collect_completions(&self.card.lent.custody);

@@ -102,6 +102,20 @@ fn one_posted_buffer_receives_on_whichever_queue_the_frame_arrives() {
 
 #[test]
 #[ignore = "needs root: tests/root/frames.test"]
+fn the_default_memory_fills_the_rings_that_it_is_for_on_any_number_of_queues() {
+    for (queues, vis) in [(1, None), (8, None), (1, Some(9)), (3, Some(1))] {
+        let _lab = Lab::new(&format!("numrxqueues {queues} numtxqueues {queues}"));
+        let mut options = DomainOptions::default();
+        options.vis = vis;
+        let (domain, vis) = (Domain::open("near", &options).unwrap(), vis.unwrap_or(4));
+        assert_eq!(domain.transmit_queues(), 0..queues);
+        let _all: Vec<_> = (0..vis).map(|_| vi(&domain, 512, 512)).collect();
+        assert!(domain.memory().available() >= vis * 512);
+    }
+}
+
+#[test]
+#[ignore = "needs root: tests/root/frames.test"]
 fn a_callers_memory_forwards_a_frame_between_two_cards_in_place() {
     let lab = Lab::new("");
     lab.add_pair("near2", "far2", "");

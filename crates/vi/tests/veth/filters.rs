@@ -63,6 +63,41 @@ fn of_every_pair_of_matching_filters_the_more_specific_wins() {
     }
 }
 
+/// A RoCEv2 base transport header for queue pair 0x010203, with a reserved byte that is set.
+const FOR_66051: [u8; 12] = [4, 0, 0xff, 0xff, 0x80, 1, 2, 3, 0, 0, 0, 0];
+
+#[test]
+#[ignore = "needs root: tests/root/frames.test"]
+fn a_queue_pairs_filter_yields_to_a_flow_and_beats_all_others() {
+    for mode in MODES {
+        let lab = Lab::new("");
+        let (domain, mut injector) = (open("near", mode), lab.injector());
+        let mut vis = [(); 2].map(|()| vi(&domain, 8, 0));
+        for (address, local, remote, any) in [
+            ("192.0.2.1", "192.0.2.1:4791", "192.0.2.2:7", "0.0.0.0:4791"),
+            ("2001:db8::1", "[2001:db8::1]:4791", "[2001:db8::2]:7", "[::]:4791"),
+        ] {
+            let frame = udp(NEAR, Some(300), local, &FOR_66051);
+            vis[0].add_filter(format!("roce:{address},qp=66051").parse().unwrap()).unwrap();
+            for (rival, winner) in [
+                (format!("udp:{local},from={remote}"), 1),
+                (format!("udp:{local}"), 0),
+                (format!("udp:{any}"), 0),
+                (format!("mac:{NEAR},vlan=300"), 0),
+                (format!("mac:{NEAR}"), 0),
+                ("vlan:300".into(), 0),
+                ("unicast".into(), 0),
+            ] {
+                let cookie = vis[1].add_filter(rival.parse().unwrap()).unwrap();
+                send(&mut injector, &frame);
+                assert_eq!(receive(&mut vis[winner]).0, frame, "{rival}");
+                assert_silent(&mut vis[1 - winner]);
+                vis[1].remove_filter(cookie).unwrap();
+            }
+        }
+    }
+}
+
 /// A filter, a frame, and whether the one matches the other.
 fn near_misses() -> Vec<(&'static str, Vec<u8>, bool)> {
     let other = Mac([2, 0, 0, 0, 0, 3]);
@@ -77,7 +112,14 @@ fn near_misses() -> Vec<(&'static str, Vec<u8>, bool)> {
         frame.splice(34..34, vec![1; 4 * usize::from(words)]);
         frame
     };
+    let roce = |address| udp(NEAR, None, address, &FOR_66051);
     let mut cases = vec![
+        ("roce:192.0.2.1,qp=66051", roce("192.0.2.1:4791")[..50].to_vec(), true),
+        ("roce:192.0.2.1,qp=66051", roce("192.0.2.1:4791")[..49].to_vec(), false),
+        ("roce:192.0.2.1,qp=66050", roce("192.0.2.1:4791"), false),
+        ("roce:192.0.2.1,qp=66051", roce("192.0.2.1:4792"), false),
+        ("roce:192.0.2.1,qp=66051", roce("192.0.2.3:4791"), false),
+        ("roce:192.0.2.1,qp=66051", edit(roce("192.0.2.1:4791"), 23, &[6]), false),
         ("udp:192.0.2.1:9,from=192.0.2.2:8", v4(NEAR, None), false),
         ("udp:192.0.2.1:9,from=192.0.2.3:7", v4(NEAR, None), false),
         ("udp:[2001:db8::1]:9,from=[2001:db8::3]:7", to("[2001:db8::1]:9"), false),

@@ -10,7 +10,7 @@ use super::assembler::Register::{self, R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, R
 use super::assembler::Size::{self, U8, U16, U32, U64};
 use super::assembler::Test::{Above, AtLeast, Below, Equal, NotEqual};
 use super::assembler::{Assembler, Label};
-use crate::filter::{Class, Key};
+use crate::filter::{Class, Key, QUEUE_PAIR_AT};
 use crate::headers::{FRAGMENT_MASK, TYPE_IPV4, TYPE_IPV6, TYPES_VLAN, VLAN_MASK};
 use crate::xdp::bpf::Instruction;
 
@@ -31,6 +31,10 @@ const CURSOR: Register = R2;
 const END: Register = R3;
 /// What the header at the cursor is: an Ethernet type, then an IP protocol.
 const NEXT: Register = R5;
+
+/// Below the key: the queue pair as a key has it, or all ones if the packet is too short.
+const QUEUE_PAIR: (Register, i16) = (R10, -64);
+const _: () = assert!(Key::BYTES + 4 <= 64);
 
 /// The maps that the program reads.
 pub(super) struct Tables {
@@ -139,12 +143,27 @@ impl Code<'_> {
         self.asm.store(U8, key(Key::PROTOCOL), NEXT);
         self.copy(U16, Key::REMOTE_PORT, (CURSOR, 0));
         self.copy(U16, Key::LOCAL_PORT, (CURSOR, 2));
+        self.save_queue_pair();
         self.look_up(Class::Flow);
         self.asm.store(U16, key(Key::REMOTE_PORT), 0);
         self.clear(Key::REMOTE..Key::BYTES);
+        self.copy(U32, Key::REMOTE, QUEUE_PAIR);
+        self.look_up(Class::QueuePair);
+        self.asm.store(U32, key(Key::REMOTE), 0);
         self.look_up(Class::Local);
         self.clear(Key::LOCAL..Key::REMOTE);
         self.look_up(Class::Port);
+    }
+
+    /// The protocol and the port need no test either: every key of that class has RoCEv2's.
+    fn save_queue_pair(&mut self) {
+        let (short, at) = (self.asm.label(), i16::try_from(QUEUE_PAIR_AT).expect("a small offset"));
+        self.asm.store(U32, QUEUE_PAIR, -1);
+        self.require(i32::from(at) + 4, short);
+        self.asm.load(U32, R1, (CURSOR, at));
+        self.asm.compute(And, R1, i32::from_ne_bytes([0, 0xff, 0xff, 0xff]));
+        self.asm.store(U32, QUEUE_PAIR, R1);
+        self.asm.place(short);
     }
 
     fn try_link_filters(&mut self) {

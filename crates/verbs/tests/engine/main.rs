@@ -1,5 +1,8 @@
 //! What only the engine has: its options, its sockets and its threads.
 
+mod end;
+mod frames;
+
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -8,14 +11,7 @@ use longbus_roce::packet::UDP_PORT;
 use longbus_roce::{Route, icrc};
 use longbus_verbs::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
-
-fn options(change: impl Fn(&mut EngineOptions)) -> Options {
-    let mut options = Options::default();
-    options.provider = Some(Provider::Engine);
-    change(&mut options.engine);
-    options
-}
+use crate::end::*;
 
 /// An engine on a free loopback address.
 fn device(change: impl Fn(&mut EngineOptions)) -> Device {
@@ -28,63 +24,6 @@ fn plain_socket() -> (UdpSocket, IpAddr) {
     let socket = UdpSocket::bind((address, UDP_PORT)).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     (socket, address)
-}
-
-fn counter(device: &Device, name: &str) -> u64 {
-    device.counters().into_iter().find(|(found, _)| found == name).unwrap().1
-}
-
-struct End {
-    device: Device,
-    pair: QueuePair,
-    queue: CompletionQueue<ExposedMemory>,
-    memory: ExposedMemory,
-    done: Vec<Completion<ExposedMemory>>,
-}
-
-impl End {
-    fn new(device: &Device, len: usize) -> Self {
-        let domain = Domain::new(device).unwrap();
-        let mut queue = CompletionQueue::new(device, 4096).unwrap();
-        let builder = domain.queue_pair(Transport::Rc).access(Access::REMOTE);
-        let pair = builder.build(&mut queue).unwrap();
-        let memory = domain.expose(Buffer::new(len).unwrap(), Access::REMOTE).unwrap();
-        Self { device: device.clone(), pair, queue, memory, done: Vec::new() }
-    }
-
-    fn connect(&self, gid: Gid, number: u32, traffic_class: u8) {
-        let mut peer = self.device.peer(gid, number).unwrap();
-        (peer.ack_timeout, peer.path.traffic_class) = (20, traffic_class);
-        self.pair.connect(&peer).unwrap();
-    }
-
-    fn join(&self, other: &Self) {
-        self.connect(other.device.gid(), other.pair.number(), 0);
-        other.connect(self.device.gid(), self.pair.number(), 0);
-    }
-
-    fn post_write(&mut self, to: RemoteSlice) {
-        self.pair.post(&mut self.queue, Request::write(self.memory.clone(), to)).unwrap();
-    }
-
-    fn finish(&mut self) {
-        self.queue.wait(&mut self.done, PATIENCE).unwrap();
-        self.done.pop().unwrap().status.unwrap();
-    }
-
-    /// Writes a pattern to the peer and reads it back.
-    fn round_trip(&mut self, there: RemoteSlice) {
-        let pattern: Vec<u8> = (1..=251).cycle().take(self.memory.len()).collect();
-        self.memory.write_at(0, &pattern);
-        self.post_write(there);
-        self.finish();
-        let mut bytes = vec![0; pattern.len()];
-        self.memory.write_at(0, &bytes);
-        self.pair.post(&mut self.queue, Request::read(self.memory.clone(), there)).unwrap();
-        self.finish();
-        self.memory.read_at(0, &mut bytes);
-        assert!(bytes == pattern);
-    }
 }
 
 fn connected(len: usize, change: impl Fn(&mut EngineOptions)) -> [End; 2] {
