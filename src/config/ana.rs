@@ -9,13 +9,25 @@ use super::value::is_default;
 use super::{Error, Listener, Model, Object};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", try_from = "String")]
 pub enum State {
     #[default]
     Optimized,
-    #[serde(alias = "non-optimized")]
     NonOptimized,
     Inaccessible,
+}
+
+impl TryFrom<String> for State {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match &*name.to_ascii_lowercase() {
+            "optimized" => Ok(Self::Optimized),
+            "non_optimized" | "non-optimized" => Ok(Self::NonOptimized),
+            "inaccessible" => Ok(Self::Inaccessible),
+            _ => Err(format!("{name:?} is not one of optimized, non_optimized, inaccessible")),
+        }
+    }
 }
 
 impl From<State> for AnaState {

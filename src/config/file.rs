@@ -107,11 +107,15 @@ impl Reader<'_> {
             })?;
         }
         if let Some(dhchap) = file.dhchap {
-            self.within(dhchap, |this, dhchap| this.add(Object::Dhchap(dhchap)))?;
+            self.within(dhchap, |this, mut dhchap| {
+                let names = dhchap.hashes.iter_mut().chain(&mut dhchap.groups);
+                names.for_each(|name| name.make_ascii_lowercase());
+                this.add(Object::Dhchap(dhchap))
+            })?;
         }
         for (name, settings) in file.transport {
             self.within(settings, |this, settings| {
-                let (name, settings) = (name.to_ascii_lowercase(), with_sizes(settings)?);
+                let (name, settings) = (name.to_ascii_lowercase(), normalised(settings)?);
                 this.add(Object::Transport(Transport { name, settings, hide_protection: false }))
             })?;
         }
@@ -133,7 +137,7 @@ impl Reader<'_> {
                 listen,
                 |this, Short(Listen { address, ana_state, ana_groups, settings })| {
                     let (settings, ana) =
-                        (with_sizes(settings)?, Ana { state: ana_state, groups: ana_groups });
+                        (normalised(settings)?, Ana { state: ana_state, groups: ana_groups });
                     this.loaded.model.listen(Listener {
                         settings,
                         ana,
@@ -274,12 +278,15 @@ pub fn default_disk_name(nqn: &str, nsid: u32) -> String {
     format!("{nqn}/{nsid}")
 }
 
-/// Lets a transport's settings in bytes be written like any other size.
-fn with_sizes(mut settings: Settings) -> Result<Settings, Error> {
+/// Lets a transport's settings in bytes be written like any other size, and its provider in any case.
+fn normalised(mut settings: Settings) -> Result<Settings, Error> {
     for (_, value) in settings.iter_mut().filter(|(name, _)| name.ends_with("_bytes")) {
         if let Value::String(text) = value {
             *value = size::parse(text).map_err(Error::invalid)?.into();
         }
+    }
+    if let Some(serde_json::Value::String(name)) = settings.get_mut("provider") {
+        name.make_ascii_lowercase();
     }
     Ok(settings)
 }

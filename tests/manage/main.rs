@@ -230,6 +230,15 @@ fn every_spelling_of_a_file_reads_alike_and_huge_ones_are_refused() {
     for text in [windows, toml(&["MEM:1 GiB"]).replace("tcp", "TCP")] {
         assert_eq!(config("check", &text), plain);
     }
+    let choices = |[state, hash, group, provider]: [String; 4]| {
+        let listener = format!("{{ address = 'rdma://127.0.0.1:0', ana_state = '{state}' }}");
+        let dhchap = format!("[dhchap]\nhashes = ['{hash}']\ngroups = ['{group}']");
+        let more = format!("ana_reporting = true\nlisten = [{listener}]\n{dhchap}");
+        config("check", &format!("{}{more}\n[transport.rdma]\nprovider = '{provider}'", toml(&[])))
+    };
+    let words = ["non_optimized", "sha256", "ffdhe2048", "engine"];
+    let lower = choices(words.map(String::from));
+    assert!(lower.status.success() && lower == choices(words.map(str::to_uppercase)), "{lower:?}");
     for text in [" ".repeat(17 << 20), format!("a = {}", "[".repeat(100_000))] {
         assert_eq!(config("check", &text).status.code(), Some(1));
     }
