@@ -24,6 +24,7 @@
 mod buffer;
 mod gather;
 mod pool;
+mod racing;
 mod region;
 mod shared;
 mod streaming;
@@ -31,6 +32,7 @@ mod streaming;
 pub use buffer::{Buffer, Buffers};
 pub use gather::Gather;
 pub use pool::{Cache, Pool};
+pub use racing::copy_racing;
 pub use region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region};
 pub use shared::{Lease, Lender, SharedMemory};
 pub use streaming::publish_writes;

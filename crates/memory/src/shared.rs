@@ -3,12 +3,12 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::rc::Rc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 
-use crate::{Region, streaming};
+use crate::{Region, copy_racing, streaming};
 
 /// Zeroed memory on a memfd, which can outlive the process.
 ///
@@ -157,8 +157,7 @@ impl Lease {
 fn copy_out(shared: &Region, offset: usize, bytes: &mut [u8]) {
     let from = shared.at(offset, bytes.len());
     // SAFETY: `at` checked the range. No slice of shared memory exists, so `bytes` is elsewhere.
-    // The bytes are only moved, so a racing writer changes their values and nothing else.
-    unsafe { ptr::copy_nonoverlapping(from.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
+    unsafe { copy_racing(from.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
 }
 
 #[inline]

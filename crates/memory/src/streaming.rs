@@ -13,7 +13,7 @@ pub fn publish_writes() {
 /// Copies `from` to `to`. Other threads may not see it before [`publish_writes`].
 ///
 /// # Safety
-/// `to` must be writable for `from.len()` bytes, and not overlap `from`.
+/// As for [`copy_racing`](crate::copy_racing).
 #[inline]
 pub(crate) unsafe fn copy(from: &[u8], to: *mut u8) {
     #[cfg(target_arch = "x86_64")]
@@ -22,7 +22,7 @@ pub(crate) unsafe fn copy(from: &[u8], to: *mut u8) {
         return unsafe { stream_lines(from, to) };
     }
     // SAFETY: the caller vouches for `to`.
-    unsafe { std::ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+    unsafe { crate::copy_racing(from.as_ptr(), to, from.len()) };
 }
 
 /// # Safety
@@ -30,13 +30,18 @@ pub(crate) unsafe fn copy(from: &[u8], to: *mut u8) {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 unsafe fn stream_lines(from: &[u8], to: *mut u8) {
-    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::_mm256_loadu_si256;
 
     for (index, piece) in from.as_chunks::<32>().0.iter().enumerate() {
         // SAFETY: `piece` is 32 readable bytes, and this load needs no alignment.
         let value = unsafe { _mm256_loadu_si256(piece.as_ptr().cast()) };
-        // SAFETY: `to` is aligned and has room for as many pieces as `from`. No reference to
-        // it exists, so a reader that comes before the fence only gets older bytes.
-        unsafe { _mm256_stream_si256(to.cast::<__m256i>().wrapping_add(index), value) };
+        // SAFETY: `to` is aligned and has room for as many pieces as `from`. The intrinsic would
+        // forbid any other access before the fence; the instruction only lets it see older bytes.
+        unsafe {
+            std::arch::asm!(
+                "vmovntdq [{}], {}", in(reg) to.wrapping_add(32 * index), in(ymm_reg) value,
+                options(nostack, preserves_flags),
+            );
+        }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
-use longbus_memory::Buffer;
+use longbus_memory::{Buffer, copy_racing};
 
 use crate::domain::{Owned, Registered};
 use crate::{Access, Domain, Error, Result, provider};
@@ -88,8 +88,7 @@ impl ExposedMemory {
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) {
         let from = self.at(offset, bytes.len());
         // SAFETY: `at` checked the range. No slice of this memory exists, so `bytes` is elsewhere.
-        // The bytes are only moved, so a racing writer changes their values and nothing else.
-        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
+        unsafe { copy_racing(from, bytes.as_mut_ptr(), bytes.len()) };
         // A caller that polls a flag must read afresh each time, and then see what preceded it.
         fence(Ordering::Acquire);
     }
@@ -100,7 +99,7 @@ impl ExposedMemory {
         let to = self.at(offset, bytes.len());
         fence(Ordering::Release);
         // SAFETY: as in `read_at`.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { copy_racing(bytes.as_ptr(), to, bytes.len()) };
     }
 
     /// Deregisters the memory, which shuts peers out, and gives the buffer back. Fails while there

@@ -1,7 +1,8 @@
 //! Completion queues, shared receive queues and queue pairs.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -29,11 +30,41 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 const KERNEL_INVALIDATED: u32 = 1 << 2;
 const MISSING_CALL: Error = Error::Unsupported("a call of the adapter's driver");
 
+/// A queue, and the value that its context field points to for the event thread.
+struct Watched<T, C> {
+    raw: ManuallyDrop<Handle<T>>,
+    context: ManuallyDrop<Arc<C>>,
+}
+
+impl<T, C> Watched<T, C> {
+    fn new(raw: Handle<T>, context: Arc<C>) -> Self {
+        Self { raw: ManuallyDrop::new(raw), context: ManuallyDrop::new(context) }
+    }
+}
+
+impl<T, C> Deref for Watched<T, C> {
+    type Target = Handle<T>;
+
+    fn deref(&self) -> &Handle<T> {
+        &self.raw
+    }
+}
+
+impl<T, C> Drop for Watched<T, C> {
+    /// A queue that the library will not destroy can still raise events, so it keeps its context.
+    fn drop(&mut self) {
+        // SAFETY: the queue is live, and its handle is never dropped.
+        if unsafe { (self.raw.destroy)(self.raw.get()) } == 0 {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.context) };
+        }
+    }
+}
+
 pub(super) struct CompletionQueue {
-    raw: Handle<ffi::ibv_cq>,
+    /// The event thread sets the flag on an overrun.
+    raw: Watched<ffi::ibv_cq, AtomicBool>,
     channel: Handle<ffi::ibv_comp_channel>,
-    /// Set by the event thread.
-    overrun: Arc<AtomicBool>,
     soft_roce: bool,
     verbs: &'static Verbs,
     ops: ffi::ibv_context_ops,
@@ -56,8 +87,8 @@ impl CompletionQueue {
         // SAFETY: the context and the channel are live.
         let raw =
             unsafe { (verbs.ibv_create_cq)(device, narrow(entries), flag, channel.get(), vector) };
-        let raw = Handle::new("ibv_create_cq", raw, verbs.ibv_destroy_cq)?;
-        let queue = Self { raw, channel, overrun, soft_roce, verbs, ops: context.raw.fields().ops };
+        let raw = Watched::new(Handle::new("ibv_create_cq", raw, verbs.ibv_destroy_cq)?, overrun);
+        let queue = Self { raw, channel, soft_roce, verbs, ops: context.raw.fields().ops };
         set_nonblocking(queue.as_fd())?;
         Ok(queue)
     }
@@ -80,7 +111,7 @@ impl provider::CompletionQueue for CompletionQueue {
     }
 
     fn poll(&self, into: &mut [Completion]) -> Result<usize> {
-        if self.overrun.load(Ordering::Acquire) {
+        if self.raw.context.load(Ordering::Acquire) {
             return Err(Error::Overrun);
         }
         let (poll, room) =
@@ -89,7 +120,7 @@ impl provider::CompletionQueue for CompletionQueue {
         let count = unsafe { poll(self.raw.get(), room, into.as_mut_ptr()) };
         let Ok(count) = usize::try_from(count) else {
             // A queue that has failed must never yield a completion again.
-            self.overrun.store(true, Ordering::Release);
+            self.raw.context.store(true, Ordering::Release);
             return Err(Error::Overrun);
         };
         for done in &mut into[..count] {
@@ -123,9 +154,7 @@ impl provider::CompletionQueue for CompletionQueue {
 }
 
 pub(super) struct SharedQueue {
-    raw: Handle<ffi::ibv_srq>,
-    /// Read by the event thread.
-    _context: Arc<u64>,
+    raw: Watched<ffi::ibv_srq, u64>,
     verbs: &'static Verbs,
     ops: ffi::ibv_context_ops,
 }
@@ -143,7 +172,7 @@ impl SharedQueue {
         // SAFETY: the domain is live, and `setup` has the C layout.
         let raw = unsafe { (verbs.ibv_create_srq)(domain.raw.get(), &raw mut setup) };
         let raw = Handle::new("ibv_create_srq", raw, verbs.ibv_destroy_srq)?;
-        Ok(Self { raw, _context: context, verbs, ops: domain.ops })
+        Ok(Self { raw: Watched::new(raw, context), verbs, ops: domain.ops })
     }
 }
 
@@ -167,9 +196,8 @@ impl provider::SharedQueue for SharedQueue {
 }
 
 pub(super) struct QueuePair {
-    raw: Handle<ffi::ibv_qp>,
-    /// Set by the event thread when the last receive of a shared queue has completed.
-    drained: Arc<AtomicBool>,
+    /// The event thread sets the flag when the last receive of a shared queue has completed.
+    raw: Watched<ffi::ibv_qp, AtomicBool>,
     drain_limit: Mutex<Option<Instant>>,
     shares: bool,
     context: Arc<Context>,
@@ -199,8 +227,7 @@ impl QueuePair {
         // SAFETY: the domain and the queues are live and of one device; `attr` has the C layout.
         let raw = unsafe { (verbs.ibv_create_qp)(domain.raw.get(), &raw mut attr) };
         Ok(Self {
-            raw: Handle::new("ibv_create_qp", raw, verbs.ibv_destroy_qp)?,
-            drained,
+            raw: Watched::new(Handle::new("ibv_create_qp", raw, verbs.ibv_destroy_qp)?, drained),
             drain_limit: Mutex::default(),
             shares: setup.shared.is_some(),
             context: domain.context.clone(),
@@ -296,12 +323,15 @@ impl provider::QueuePair for QueuePair {
 
     fn is_drained(&self) -> bool {
         let limit = *lock(&self.drain_limit);
-        !self.shares || self.drained.load(Ordering::Acquire) || limit.is_none() || has_passed(limit)
+        !self.shares
+            || self.raw.context.load(Ordering::Acquire)
+            || limit.is_none()
+            || has_passed(limit)
     }
 
     fn reset(&self) -> Result<()> {
         *lock(&self.drain_limit) = None;
-        self.drained.store(false, Ordering::Release);
+        self.raw.context.store(false, Ordering::Release);
         match self.enter(ffi::IBV_QPS_RESET, Plain::zeroed(), 0) {
             // The kernel has taken a removed device away, and destroyed its queue pairs.
             Err(Error::System { errno: libc::EIO, .. }) if self.context.is_gone() => Ok(()),
