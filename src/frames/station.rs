@@ -98,8 +98,8 @@ impl Station {
                 self.send_error = Some(error);
             }
             let (buffer, more, verdict) = match event {
-                Event::Received { buffer, more } => (buffer, more, Ok(())),
-                Event::Discarded { buffer, more, reason } => (buffer, more, Err(reason)),
+                Event::Received { buffer, more, .. } => (buffer, more, Ok(())),
+                Event::Discarded { buffer, more, reason, .. } => (buffer, more, Err(reason)),
                 Event::Sent(bundle) | Event::SendFailed(bundle, _) => {
                     self.free.extend(self.vi.unbundle(bundle));
                     continue;

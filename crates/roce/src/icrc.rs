@@ -17,7 +17,10 @@ const ONES_BYTES: usize = 8;
 const SHORT_BYTES: usize = 128;
 
 /// What the IP and UDP headers of a packet hold. Both addresses are of one family.
+///
+/// [`Route::envelope`](crate::Route::envelope) makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Envelope {
     /// The sender.
     pub source: IpAddr,

@@ -36,15 +36,7 @@
 //! let mut adapter = Adapter::new(Memory([0; 64], Vec::new()));
 //! adapter.keys().add_region(key, 0, 0..64, Access::LOCAL_WRITE)?;
 //! let size = Capacity { depth: 4, segments: 1, inline_bytes: 16 };
-//! adapter.create(Config {
-//!     number,
-//!     service: Service::Reliable,
-//!     domain: 0,
-//!     sends: size,
-//!     receives: Receives::Own(size),
-//!     send_completions: 0,
-//!     receive_completions: 0,
-//! })?;
+//! adapter.create(Config::new(number, Service::Reliable, size, Receives::Own(size)))?;
 //! let mut attributes = Attributes::default();
 //! (attributes.route, attributes.remote_qp) = (Route::new(address, address), number);
 //! for state in [State::Initialised, State::ReadyToReceive, State::ReadyToSend] {
@@ -80,9 +72,7 @@ pub use adapter::Adapter;
 pub use batch::{Batch, Burst};
 pub use icrc::Envelope;
 pub use keys::Keys;
-pub use queue_pair::{
-    Attributes, Capacity, Config, MAX_MESSAGE_BYTES, Receives, Service, State, earliest,
-};
+pub use queue_pair::{Attributes, Capacity, Config, MAX_MESSAGE_BYTES, Receives, Service, State};
 pub use work::{
     Access, Atomic, Bind, Completion, Counters, Data, Event, Failure, Host, Opcode, Operation,
     Refusal, Route, Segment, SendFlags,

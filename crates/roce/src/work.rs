@@ -62,6 +62,7 @@ pub struct Segment {
 
 /// Where packets go, and how they are marked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Route {
     /// Our address, of the same family as the peer's.
     pub source: IpAddr,
@@ -155,6 +156,7 @@ pub enum Data<'a> {
 
 /// What a completed request did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Opcode {
     /// A Send or a datagram.
     Send,

@@ -10,6 +10,7 @@ use crate::Buffer;
 #[non_exhaustive]
 pub enum Event {
     /// A frame, or part of one, arrived.
+    #[non_exhaustive]
     Received {
         /// The oldest posted buffer, holding the bytes.
         buffer: Buffer,
@@ -17,6 +18,7 @@ pub enum Event {
         more: bool,
     },
     /// A frame arrived that failed a check.
+    #[non_exhaustive]
     Discarded {
         /// The oldest posted buffer, holding the bytes.
         buffer: Buffer,

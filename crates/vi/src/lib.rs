@@ -57,6 +57,7 @@ pub use error::{Error, Refusal, Refused};
 pub use event::{Bundle, Counters, Discard, Event, SendError};
 pub use filter::{Cookie, Filter, Protocol};
 pub use headers::{IpFields, Mac, UdpHeaders};
+pub use longbus_memory;
 pub use memory::{Buffer, Memory};
 pub use options::{DomainOptions, Mode, ViOptions};
 pub use vi::Vi;

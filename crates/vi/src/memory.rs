@@ -26,11 +26,18 @@ pub struct Memory(Arc<Shared>);
 
 struct Shared {
     /// Never read as a whole: each part belongs to the holder of its [`Chunk`].
-    all: longbus_memory::Buffer,
+    all: NonNull<[u8]>,
+    /// Keeps `all` mapped.
+    _owner: Box<dyn Send + Sync>,
     /// The logarithm of a buffer's size.
     shift: u32,
     free: Mutex<Vec<Chunk>>,
 }
+
+// SAFETY: `all` is reached only in parts, each by its one holder.
+unsafe impl Send for Shared {}
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
 
 /// The sole right to the bytes of one buffer of a [`Memory`].
 #[derive(Debug)]
@@ -61,13 +68,30 @@ impl Memory {
 
     /// Cuts the caller's memory, which must be whole pages, into buffers. Its contents are kept.
     pub fn register(memory: longbus_memory::Buffer, buffer_bytes: usize) -> Result<Self, Error> {
+        // SAFETY: a buffer owns its range of a mapping, and nothing reuses the range after it.
+        unsafe { Self::register_raw(memory.as_raw(), memory, buffer_bytes) }
+    }
+
+    /// As [`register`](Self::register), for memory of any origin, such as hugetlbfs. `owner` is
+    /// dropped after the last buffer and domain.
+    ///
+    /// # Safety
+    /// `memory` must be initialised, writable and used by nothing else for as long as `owner` lives,
+    /// wherever that is moved. After use in [zero-copy mode](crate::Mode::ZeroCopy) it must be
+    /// unmapped rather than reused: a driver lets go of it late.
+    pub unsafe fn register_raw(
+        memory: NonNull<[u8]>,
+        owner: impl Send + Sync + 'static,
+        buffer_bytes: usize,
+    ) -> Result<Self, Error> {
         let buffers = memory.len().checked_div(buffer_bytes).unwrap_or(0);
         check_layout(buffers, buffer_bytes)?;
-        if !(memory.as_ptr().addr() | memory.len()).is_multiple_of(PAGE_BYTES) {
+        if !(memory.addr().get() | memory.len()).is_multiple_of(PAGE_BYTES) {
             return Err(Error::Invalid("memory must start and end on a page boundary".into()));
         }
         let free = Mutex::new((0..buffers).rev().map(Chunk).collect());
-        Ok(Self(Arc::new(Shared { all: memory, shift: buffer_bytes.trailing_zeros(), free })))
+        let (_owner, shift) = (Box::new(owner), buffer_bytes.trailing_zeros());
+        Ok(Self(Arc::new(Shared { all: memory, _owner, shift, free })))
     }
 
     /// Takes a free buffer. It is empty, its id is 0, and its storage is as its last user left it.
@@ -94,7 +118,7 @@ impl Memory {
 
     #[inline]
     pub(crate) fn as_raw(&self) -> NonNull<[u8]> {
-        self.0.all.as_raw()
+        self.0.all
     }
 
     #[inline]
@@ -264,6 +288,22 @@ mod tests {
         assert_eq!(&all[1][..], b"kept");
         drop(all);
         assert_eq!(memory.available(), 4);
+    }
+
+    #[test]
+    fn memory_of_any_origin_is_kept_until_its_last_buffer_goes() {
+        let owner = Arc::new(longbus_memory::SharedMemory::new("test", 8192).unwrap());
+        let bytes = NonNull::slice_from_raw_parts(owner.region().as_ptr(), 8192);
+        // SAFETY: `owner` keeps it mapped, and is read only after the memory has let go of it.
+        let memory = unsafe { Memory::register_raw(bytes, Arc::clone(&owner), 4096) }.unwrap();
+        let mut buffer = memory.alloc().unwrap();
+        drop(memory);
+        buffer.assign(b"ours");
+        assert_eq!(Arc::strong_count(&owner), 2);
+        drop(buffer);
+        let mut read = [0; 4];
+        Arc::into_inner(owner).unwrap().read(0, &mut read);
+        assert_eq!(&read, b"ours");
     }
 
     #[test]

@@ -31,6 +31,7 @@ const CONGESTION_EXPERIENCED: u8 = 3;
 
 /// The transport service of a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Service {
     /// Reliable connection (RC).
     Reliable,
@@ -42,6 +43,7 @@ pub enum Service {
 
 /// The state of a queue pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum State {
     /// New or emptied.
     Reset,
@@ -66,6 +68,7 @@ pub enum Receives {
 
 /// What is fixed when a queue pair is made.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Config {
     /// Its number: 24 bits, neither 0, 1 nor all ones.
     pub number: u32,
@@ -84,6 +87,12 @@ pub struct Config {
 }
 
 impl Config {
+    /// A queue pair of domain 0, whose requests all complete on queue 0.
+    pub fn new(number: u32, service: Service, sends: Capacity, receives: Receives) -> Self {
+        let (domain, send_completions, receive_completions) = (0, 0, 0);
+        Self { number, service, domain, sends, receives, send_completions, receive_completions }
+    }
+
     #[inline]
     fn user(&self) -> User {
         User { queue_pair: self.number, domain: self.domain }
@@ -442,6 +451,6 @@ impl QueuePair {
 
 /// The earlier of two deadlines.
 #[inline]
-pub fn earliest(left: Option<Instant>, right: Option<Instant>) -> Option<Instant> {
+pub(crate) fn earliest(left: Option<Instant>, right: Option<Instant>) -> Option<Instant> {
     left.into_iter().chain(right).min()
 }

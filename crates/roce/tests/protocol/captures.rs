@@ -18,12 +18,18 @@ fn packets(name: &str) -> Vec<(Envelope, Vec<u8>)> {
         let word = |at: usize| u16::from_be_bytes([frame[at], frame[at + 1]]);
         let address = |at: usize| IpAddr::from(*frame[at..].first_chunk::<4>().unwrap());
         if frame[23] == 17 && word(36) == UDP_PORT {
-            let envelope = Route::new(address(26), address(30)).envelope(word(18));
+            let mut envelope = Route::new(address(26), address(30)).envelope(word(18));
+            envelope.source_port = word(34);
             let packet = frame[42..34 + usize::from(word(38))].to_vec();
-            packets.push((Envelope { source_port: word(34), ..envelope }, packet));
+            packets.push((envelope, packet));
         }
     }
     packets
+}
+
+fn with(mut envelope: Envelope, change: impl FnOnce(&mut Envelope)) -> Envelope {
+    change(&mut envelope);
+    envelope
 }
 
 fn all_packets() -> Vec<(Envelope, Vec<u8>)> {
@@ -39,7 +45,9 @@ fn every_packet_has_the_right_icrc_and_yields_its_identification() {
     for (envelope, packet) in packets {
         let (covered, &trailer) = packet.split_last_chunk().unwrap();
         assert_eq!(icrc::compute(&envelope, covered), u32::from_le_bytes(trailer));
-        let unknown = Envelope { identification: 0, ..envelope };
+        let unknown = with(envelope, |it| it.identification = 0);
+        let wrong = with(envelope, |it| (it.identification, it.exact) = (!it.identification, true));
+        assert_eq!(icrc::verify(&wrong, &packet), None);
         assert_eq!(icrc::verify(&unknown, &packet), Some(envelope.identification));
     }
 }
@@ -67,8 +75,8 @@ fn a_changed_bit_fails_the_icrc_unless_switches_may_change_it() {
             changed[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(icrc::verify(&envelope, &changed).is_some(), bit / 8 == 4, "bit {bit}");
         }
-        assert_eq!(icrc::verify(&Envelope { source_port: 1, ..envelope }, packet), None);
-        assert!(icrc::verify(&Envelope { traffic_class: 3, ..envelope }, packet).is_some());
+        assert_eq!(icrc::verify(&with(envelope, |it| it.source_port = 1), packet), None);
+        assert!(icrc::verify(&with(envelope, |it| it.traffic_class = 3), packet).is_some());
     }
 }
 

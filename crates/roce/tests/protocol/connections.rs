@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use longbus_roce::cm::{self, Ends, Event, Id, Manager, Message, Path, Terms};
-use longbus_roce::{Batch, Refusal, Route, earliest};
+use longbus_roce::{Batch, Refusal, Route};
 
 use crate::network::ADDRESSES;
 
@@ -69,7 +69,7 @@ impl Pair {
             if !self.events[side].is_empty() {
                 return Some(self.events[side].remove(0));
             }
-            self.now = earliest(self.sides[0].deadline(), self.sides[1].deadline())?;
+            self.now = self.sides.iter().filter_map(|side| side.deadline()).min()?;
             for (manager, events) in self.sides.iter_mut().zip(&mut self.events) {
                 events.extend(manager.handle_timeout(self.now));
             }

@@ -87,16 +87,7 @@ pub fn scramble(random: &mut fastrand::Rng, memory: &mut [u8]) {
 }
 
 pub fn config(number: u32, service: Service, receives: Receives) -> Config {
-    let (send_completions, receive_completions) = (0, 0);
-    Config {
-        number,
-        service,
-        domain: 0,
-        sends: SIZE,
-        receives,
-        send_completions,
-        receive_completions,
-    }
+    Config::new(number, service, SIZE, receives)
 }
 
 pub fn connect(adapter: &mut Adapter<Machine>, config: Config, attributes: &Attributes) {
@@ -208,9 +199,9 @@ impl Network {
     /// Sends what can be sent, and moves to the next arrival or timer. Returns false if none is due.
     pub fn step(&mut self) -> bool {
         (0..2).for_each(|side| self.transmit(side));
-        let timer = earliest(self.sides[0].deadline(), self.sides[1].deadline());
+        let timers = self.sides.iter().filter_map(Adapter::deadline);
         let arrival = self.flying.first_key_value().map(|(key, _)| key.0);
-        let Some(next) = earliest(timer, arrival) else { return false };
+        let Some(next) = timers.chain(arrival).min() else { return false };
         self.now = self.now.max(next);
         while let Some(entry) = self.flying.first_entry().filter(|entry| entry.key().0 <= self.now)
         {

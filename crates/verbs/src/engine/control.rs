@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use longbus_roce::cm::{self, Manager, Message};
-use longbus_roce::{Batch, Envelope, earliest};
+use longbus_roce::{Batch, Envelope};
 use rustix::event::{PollFd, PollFlags};
 
 use super::interface::{self, Interface};
@@ -18,7 +18,7 @@ use super::signal::Signal;
 use super::socket::Local;
 use super::udp::Udp;
 use super::{EngineOptions, random};
-use crate::event::{lock, sleep_on};
+use crate::event::{earliest, lock, sleep_on};
 use crate::provider::{IdEvent, Subject, Subscribers};
 use crate::{Error, Event, Result, Transport};
 

@@ -174,9 +174,10 @@ impl Engine {
             }
             source => source,
         };
-        let Path { traffic_class, hop_limit, .. } = *path;
+        let mut route = Route::new(source, destination);
+        (route.traffic_class, route.hop_limit) = (path.traffic_class, path.hop_limit);
         let hold = self.neighbours.as_ref().map(|neighbours| neighbours.hold(destination));
-        Ok((Route { source, destination, traffic_class, hop_limit }, hold))
+        Ok((route, hold))
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use longbus_roce::{Adapter, Batch, Envelope, Segment, earliest};
+use longbus_roce::{Adapter, Batch, Envelope, Segment};
 use rustix::event::{PollFd, PollFlags};
 
 use super::Progress;
@@ -17,7 +17,7 @@ use super::control::Strays;
 use super::link::{self, Link};
 use super::signal::Signal;
 use super::sink::Sink;
-use crate::event::{lock, sleep_on};
+use crate::event::{earliest, lock, sleep_on};
 use crate::provider::Completion;
 use crate::{Filter, Result};
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
+use longbus_memory::copy_racing;
 use longbus_roce::packet::{MASK_24, Tag};
 use longbus_roce::{self as roce, Atomic, Attributes, Data, Operation, Refusal, Route, Service};
 
@@ -48,21 +49,16 @@ impl QueuePair {
                 "with several lanes, one thread must make all the queues of a queue pair",
             ));
         }
-        let mut config = roce::Config {
-            number: 0,
-            service: match setup.transport {
-                Transport::Rc => Service::Reliable,
-                Transport::Uc => Service::Unreliable,
-                Transport::Ud => Service::Datagram,
-            },
-            domain,
-            sends: queues::size(setup.send),
-            receives: shared.map_or(roce::Receives::Own(queues::size(setup.receive)), |shared| {
-                roce::Receives::Shared(shared.number)
-            }),
-            send_completions: sends.ring,
-            receive_completions: receives.ring,
+        let service = match setup.transport {
+            Transport::Rc => Service::Reliable,
+            Transport::Uc => Service::Unreliable,
+            Transport::Ud => Service::Datagram,
         };
+        let own = roce::Receives::Own(queues::size(setup.receive));
+        let source = shared.map_or(own, |shared| roce::Receives::Shared(shared.number));
+        let mut config = roce::Config::new(0, service, queues::size(setup.send), source);
+        config.domain = domain;
+        (config.send_completions, config.receive_completions) = (sends.ring, receives.ring);
         // A random number keeps out packets meant for an earlier queue pair or an earlier process.
         loop {
             config.number = random()? & MASK_24;
@@ -120,7 +116,7 @@ impl provider::QueuePair for QueuePair {
                 roce::State::Reset => State::Reset,
                 roce::State::Initialised | roce::State::ReadyToReceive => State::Init,
                 roce::State::ReadyToSend => State::Ready,
-                roce::State::Error => State::Error,
+                _ => State::Error,
             },
             access: Access::from_bits_retain(attributes.access.bits()),
             qkey: attributes.qkey,
@@ -234,7 +230,7 @@ unsafe fn gather<'a>(pieces: &[Piece], bytes: &'a mut Vec<u8>) -> Result<&'a [u8
         let address = usize::try_from(piece.address).map_err(|_| Refusal::Invalid)?;
         let from = ptr::with_exposed_provenance(address);
         // SAFETY: the piece is readable, and `bytes` is ours alone and has just grown by `len`.
-        unsafe { ptr::copy_nonoverlapping(from, bytes[start..].as_mut_ptr(), len) };
+        unsafe { copy_racing(from, bytes[start..].as_mut_ptr(), len) };
     }
     Ok(bytes)
 }

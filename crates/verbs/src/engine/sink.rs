@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use longbus_memory::copy_racing;
 use longbus_roce::packet::Tag;
 use longbus_roce::{self as roce, Atomic};
 
@@ -105,21 +106,21 @@ impl Sink {
 
 // The adapter passes only ranges inside registered regions, and `Domain::register` promises that
 // those stay mapped until they are deregistered, which takes this lane's lock. It writes only where
-// a peer or a posted request may, and nobody holds a reference to such memory. Other threads may
-// race with these copies, as they may with an adapter: that changes the bytes and nothing else.
+// a peer or a posted request may, and nobody holds a reference to such memory. Other threads
+// reach exposed or leased memory only through `copy_racing` too.
 impl roce::Host for Sink {
     #[inline]
     fn read(&mut self, address: usize, into: &mut [u8]) {
         let from = ptr::with_exposed_provenance(address);
         // SAFETY: see above. `into` is the engine's own buffer, which is never registered.
-        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        unsafe { copy_racing(from, into.as_mut_ptr(), into.len()) };
     }
 
     #[inline]
     fn write(&mut self, address: usize, from: &[u8]) {
         let to = ptr::with_exposed_provenance_mut(address);
         // SAFETY: see above. `from` is the engine's own buffer, which is never registered.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+        unsafe { copy_racing(from.as_ptr(), to, from.len()) };
     }
 
     fn atomic(&mut self, address: usize, operation: Atomic) -> u64 {
@@ -180,6 +181,7 @@ fn translate(completion: &roce::Completion) -> Completion {
         roce::Opcode::Invalidate => Opcode::Invalidate,
         roce::Opcode::Receive => Opcode::Receive,
         roce::Opcode::ReceiveWrite => Opcode::ReceiveWrite,
+        other => unreachable!("{other:?} is never posted"),
     };
     let (flags, immediate_or_key) = match completion.tag {
         Tag::None => (0, 0),

@@ -104,7 +104,7 @@ fn a_jumbo_frame_with_too_few_buffers_posted_is_truncated() {
         let frame = udp(NEAR, None, "192.0.2.1:9", &[7; 8000]);
         send(&mut injector, &frame);
         let events = next_events(&mut vi);
-        let [Event::Discarded { buffer, more: false, reason: Truncated }] = &events[..] else {
+        let [Event::Discarded { buffer, more: false, reason: Truncated, .. }] = &events[..] else {
             panic!("{events:?}");
         };
         assert!(buffer[..] == frame[..vi.receive_buffer_len()]);

@@ -184,8 +184,8 @@ pub fn receive(vi: &mut Vi) -> (Vec<u8>, Option<Discard>) {
     let (mut frame, mut verdict, events) = (Vec::new(), None, next_events(vi));
     for (left, event) in (0..events.len()).rev().zip(events) {
         let (buffer, more, reason) = match event {
-            Event::Received { buffer, more } => (buffer, more, None),
-            Event::Discarded { buffer, more, reason } => (buffer, more, Some(reason)),
+            Event::Received { buffer, more, .. } => (buffer, more, None),
+            Event::Discarded { buffer, more, reason, .. } => (buffer, more, Some(reason)),
             other => panic!("{other:?}"),
         };
         assert_eq!(more, left > 0);

@@ -46,7 +46,7 @@ fn rings_of_odd_sizes_match_a_model_over_many_laps() {
             );
             for number in burst.clone() {
                 let events = next_events(&mut receiver);
-                let [Event::Received { buffer, more: false }] = &events[..] else {
+                let [Event::Received { buffer, more: false, .. }] = &events[..] else {
                     panic!("{events:?}")
                 };
                 let (id, address) = posted.pop_front().unwrap();

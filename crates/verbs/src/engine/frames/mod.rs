@@ -96,9 +96,9 @@ fn unwrap(frame: &[u8]) -> Option<(Envelope, &[u8])> {
     let (headers, payload) = UdpHeaders::parse(frame)?;
     let ((_, from), (_, to), ip) = (headers.source(), headers.destination(), headers.ip());
     let plain = ip.dont_fragment && payload.start == headers.bytes();
-    let route = Route { traffic_class: ip.traffic_class, ..Route::new(from.ip(), to.ip()) };
-    let mut envelope = route.envelope(ip.identification);
-    (envelope.source_port, envelope.exact) = (from.port(), true);
+    let mut envelope = Route::new(from.ip(), to.ip()).envelope(ip.identification);
+    (envelope.source_port, envelope.traffic_class) = (from.port(), ip.traffic_class);
+    envelope.exact = true;
     // A tag with id 0 carries only a priority.
     (plain && headers.vlan().unwrap_or(0) == 0).then_some((envelope, frame.get(payload)?))
 }
@@ -113,7 +113,7 @@ impl Frames {
             let (buffer, more) = match event {
                 // The filter took it from the kernel, so it is ours even if it came to another of
                 // this machine's MAC addresses. A damaged one fails below.
-                Event::Received { buffer, more } | Event::Discarded { buffer, more, .. } => {
+                Event::Received { buffer, more, .. } | Event::Discarded { buffer, more, .. } => {
                     (buffer, more)
                 }
                 Event::Sent(bundle) | Event::SendFailed(bundle, _) => {
