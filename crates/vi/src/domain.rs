@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use crate::error::During;
 use crate::filter::{Class, Key};
 use crate::interface::{self, Interface};
-use crate::memory::lock;
+use crate::memory::{PREFIX_BYTES, lock};
 use crate::xdp::{self, Card};
 use crate::{DomainOptions, Error, Filter, Mac, Memory, Mode, Vi, ViOptions};
 
@@ -56,14 +56,16 @@ impl Table {
 
 /// Enough for each virtual interface's rings and each queue's stock. The first receive ring may
 /// count twice.
-fn default_memory(vis: usize, queues: usize) -> Result<Memory, Error> {
+fn default_memory(vis: usize, queues: usize, interface: &Interface) -> Result<Memory, Error> {
     if !(1..=MAX_VIS as usize).contains(&vis) {
         return Err(Error::Invalid(format!("a domain has 1 to {MAX_VIS} virtual interfaces")));
     }
     let (receive, transmit) = ViOptions::default().ring_sizes()?;
     let share = receive.next_power_of_two();
     let stock = queues * (xdp::DRIVER_STOCK + vis * share) + share;
-    Memory::new(vis * (receive + transmit).max(1024) + stock, 4096)
+    // A ring cycles through all its buffers, so small ones miss the caches and the TLB less.
+    let buffer_bytes = if PREFIX_BYTES + interface.frame_bytes() <= 2048 { 2048 } else { 4096 };
+    Memory::new(vis * (receive + transmit).max(1024) + stock, buffer_bytes)
 }
 
 impl Domain {
@@ -81,7 +83,7 @@ impl Domain {
         }
         let memory = match &options.memory {
             Some(memory) => memory.clone(),
-            None => default_memory(options.vis.unwrap_or(4), queues.len())?,
+            None => default_memory(options.vis.unwrap_or(4), queues.len(), &interface)?,
         };
         let (card, fallback_reason) = match options.mode {
             Some(Mode::Packet) => (None, None),

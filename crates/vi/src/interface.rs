@@ -8,6 +8,7 @@ use std::{io, mem};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
 use crate::error::During;
+use crate::headers::{ETHERNET_BYTES, TAG_BYTES};
 use crate::{Error, Filter, Mac};
 
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
@@ -72,6 +73,11 @@ impl Interface {
             receive_queues: (receive + combined).max(1),
             transmit_queues: (transmit + combined).max(1),
         })
+    }
+
+    /// The longest frame, with a VLAN tag.
+    pub(crate) fn frame_bytes(&self) -> usize {
+        ETHERNET_BYTES + TAG_BYTES + self.mtu
     }
 
     /// Makes the card let in what `filter` matches, or stops that. The kernel counts these

@@ -57,8 +57,8 @@ impl FromStr for Mode {
 pub struct DomainOptions {
     /// Use this mode or fail. By default, the best that works.
     pub mode: Option<Mode>,
-    /// The memory to register, which other domains may use too. By default the domain maps 4 KiB
-    /// buffers: enough for `vis` and for the card's stock.
+    /// The memory to register, which other domains may use too. By default the domain maps enough
+    /// for `vis` and for the card's stock, in buffers of 2 KiB if the MTU fits one and else 4 KiB.
     pub memory: Option<Memory>,
     /// How many virtual interfaces, with rings of the default size, the default memory is for.
     /// By default, four.

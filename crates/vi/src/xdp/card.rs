@@ -11,7 +11,6 @@ use super::custody::Custody;
 use super::program::Program;
 use super::ring::{Consumer, Producer};
 use super::socket::{Binding, Socket};
-use crate::headers::{ETHERNET_BYTES, TAG_BYTES};
 use crate::interface::Interface;
 use crate::memory::{Chunk, PREFIX_BYTES, lock};
 use crate::{Buffer, Error, Memory, Mode};
@@ -164,8 +163,7 @@ impl Card {
         queues: Range<u32>,
         mode: Option<Mode>,
     ) -> Result<Self, Error> {
-        let frame_bytes = ETHERNET_BYTES + TAG_BYTES + interface.mtu;
-        let must_scatter = frame_bytes > memory.buffer_bytes() - PREFIX_BYTES;
+        let must_scatter = interface.frame_bytes() > memory.buffer_bytes() - PREFIX_BYTES;
         // Linux before 6.6, and some zero-copy drivers, refuse frames of several buffers.
         let mut attempts = [(true, true), (true, false), (false, true), (false, false)]
             .into_iter()

@@ -103,12 +103,15 @@ fn one_posted_buffer_receives_on_whichever_queue_the_frame_arrives() {
 #[test]
 #[ignore = "needs root: tests/root/frames.test"]
 fn the_default_memory_fills_the_rings_that_it_is_for_on_any_number_of_queues() {
-    for (queues, vis) in [(1, None), (8, None), (1, Some(9)), (3, Some(1))] {
-        let _lab = Lab::new(&format!("numrxqueues {queues} numtxqueues {queues}"));
+    for (queues, vis, mtu) in
+        [(1, None, 1500), (8, None, 1774), (1, Some(9), 1775), (3, Some(1), 9000)]
+    {
+        let _lab = Lab::new(&format!("mtu {mtu} numrxqueues {queues} numtxqueues {queues}"));
         let mut options = DomainOptions::default();
         options.vis = vis;
         let (domain, vis) = (Domain::open("near", &options).unwrap(), vis.unwrap_or(4));
         assert_eq!(domain.transmit_queues(), 0..queues);
+        assert_eq!(domain.memory().buffer_bytes(), if mtu <= 1774 { 2048 } else { 4096 });
         let _all: Vec<_> = (0..vis).map(|_| vi(&domain, 512, 512)).collect();
         assert!(domain.memory().available() >= vis * 512);
     }

@@ -227,6 +227,35 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 #[ignore = "needs root: tests/root/frames.test"]
+fn the_backlog_is_what_only_polling_will_send() {
+    for mode in MODES {
+        let _lab = Lab::new("");
+        let mut sender = vi(&open("near", mode), 0, 8);
+        run("ip link set near down");
+        (0..3).for_each(|number| sender.transmit(buffer(&sender, &numbered(number))).unwrap());
+        sender.transmit_init(buffer(&sender, &numbered(3))).unwrap();
+        assert_eq!(sender.transmit_backlog(), 3);
+        run("ip link set near up");
+        sender.transmit_push();
+        finish_sending(&mut sender);
+        assert_eq!(sender.transmit_backlog(), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs root: tests/root/frames.test"]
+fn a_watched_descriptor_ends_a_wait() {
+    let _lab = Lab::new("");
+    let (mut sleeper, (ours, theirs)) =
+        (vi(&open("near", Mode::Native), 8, 0), std::io::pipe().unwrap());
+    sleeper.watch(&ours).unwrap();
+    assert!(!sleeper.wait(Duration::from_millis(10)).unwrap());
+    drop(theirs);
+    assert!(sleeper.wait(PATIENCE).unwrap());
+}
+
+#[test]
+#[ignore = "needs root: tests/root/frames.test"]
 fn no_frame_costs_an_allocation() {
     for mode in MODES {
         let lab = Lab::new("numrxqueues 2 numtxqueues 2");
