@@ -193,7 +193,8 @@ impl Queue {
         self.send()?;
         let longest = longest.min(self.next_check.saturating_duration_since(Instant::now()));
         transport::sleep(self.as_fd(), self.has_unsent(), longest)?;
-        self.poll()
+        self.poll()?;
+        self.send()
     }
 
     #[inline]

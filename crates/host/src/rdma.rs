@@ -43,6 +43,8 @@ pub struct Connection {
     /// The most data that goes in a capsule at any depth.
     small_bytes: usize,
     is_admin: bool,
+    /// The engine may be holding an acknowledgement back, to send it with the next commands.
+    owes_ack: bool,
 }
 
 impl Connection {
@@ -88,6 +90,7 @@ impl Connection {
             batch: Vec::with_capacity(2 * entries),
             small_bytes: mtu.map_or(usize::MAX, |peer| peer.mtu.bytes() - size_of::<Command>()),
             is_admin,
+            owes_ack: false,
         })
     }
 
@@ -144,6 +147,7 @@ impl Transport for Connection {
             self.pair.stage(&mut self.completions, send).map_err(|it| it.error)?;
         }
         self.completions.transmit();
+        self.owes_ack = false;
         Ok(())
     }
 
@@ -157,11 +161,13 @@ impl Transport for Connection {
         let mut batch = std::mem::take(&mut self.batch);
         let result = batch.drain(..).try_for_each(|done| self.complete(slots, done));
         self.batch = batch;
-        result.and_then(|()| self.send(slots))
+        self.owes_ack = true;
+        // No descriptor announces that waiting commands have buffers now.
+        result.and_then(|()| if self.unsent.is_empty() { Ok(()) } else { self.send(slots) })
     }
 
     fn has_unsent(&self) -> bool {
-        !self.unsent.is_empty() && !self.free.is_empty()
+        self.owes_ack || !self.unsent.is_empty() && !self.free.is_empty()
     }
 
     fn close(&mut self, _cause: &Error) {

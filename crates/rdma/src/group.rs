@@ -20,6 +20,9 @@ use crate::options::Options;
 /// A connection's token is its queue's index. A hub's are its key with one of these bits.
 const COMPLETIONS_TOKEN: u32 = 1 << 31;
 const EVENTS_TOKEN: u32 = 1 << 30;
+/// If a whole queue's commands were answered together, host and target would take turns to idle.
+/// This many transfers of 4 KiB fill one of the engine's bursts.
+const CAPSULES_PER_TURN: usize = 15;
 
 pub(crate) struct Group {
     options: Options,
@@ -30,7 +33,6 @@ pub(crate) struct Group {
     tables: Tables,
     /// Connections that may be able to post.
     unposted: Vec<u32>,
-    batch: Vec<verbs::Completion<Posted>>,
     /// Tells a queue's completions from those of an earlier one with its index.
     serial: u32,
 }
@@ -44,7 +46,6 @@ impl Group {
             hubs: Slab::new(),
             tables: Tables::default(),
             unposted: Vec::new(),
-            batch: Vec::with_capacity(1024),
             serial: 0,
         }
     }
@@ -75,16 +76,22 @@ impl Group {
         (connection.expect("the core calls only about queues that it has"), &mut self.tables)
     }
 
-    /// Handles one batch of a hub's completions. Returns whether there may be more.
+    /// Handles some of a hub's completions. Returns whether there may be more.
     fn poll_hub(&mut self, cx: &mut Cx<'_>, key: usize) -> verbs::Result<bool> {
         let hub = &mut self.hubs[key];
         let signalled = mem::take(&mut hub.signalled);
-        if hub.completions.poll(&mut self.batch)? == 0 {
+        if hub.batch.len() < CAPSULES_PER_TURN {
+            self.tables.counters.completions += hub.completions.poll(&mut hub.batch)? as u64;
+        }
+        if hub.batch.is_empty() {
             return Ok(signalled && !hub.completions.arm(Filter::Any)?);
         }
-        self.tables.counters.completions += self.batch.len() as u64;
         let mut result = Ok(true);
-        for done in self.batch.drain(..) {
+        let mut batch = mem::take(&mut hub.batch);
+        let mut capsules =
+            (0..batch.len()).filter(|&at| matches!(batch[at].payload, Posted::Capsule(_)));
+        let end = capsules.nth(CAPSULES_PER_TURN).unwrap_or(batch.len());
+        for done in batch.drain(..end) {
             let index = u32::try_from(done.context >> 32).expect("half of the context");
             let mut place = self.connections.get_mut(index as usize);
             let connection = place.as_deref_mut().and_then(Option::as_mut);
@@ -107,6 +114,7 @@ impl Group {
             }
             place.into_iter().for_each(|place| drop_if_finished(cx, hub, place));
         }
+        hub.batch = batch;
         // The buffers are on offer again before the commands run.
         hub.completions.submit();
         result
@@ -220,6 +228,7 @@ impl transport::Group for Group {
 
     fn prepare_sleep(&mut self, _cx: &mut Cx<'_>) -> Option<Duration> {
         let patience = |hub: &mut Hub| match hub.completions.arm(Filter::Any) {
+            _ if !hub.batch.is_empty() => Some(Duration::ZERO),
             Ok(true) => Some(hub.completions.deadline()?.saturating_duration_since(Instant::now())),
             Ok(false) => Some(Duration::ZERO),
             // The next poll closes its connections.

@@ -57,6 +57,8 @@ struct Lent {
 pub(crate) struct Hub {
     // Declared first, so that the device has let go of all memory before that is deregistered.
     pub completions: CompletionQueue<Posted>,
+    /// Completions that were polled, and wait for their turn.
+    pub batch: Vec<longbus_verbs::Completion<Posted>>,
     receives: SharedReceiveQueue,
     _capsules: MemoryRegion,
     /// By region.
@@ -92,7 +94,8 @@ impl Hub {
         let (depth, len) =
             (receives.capacity().depth, size_of::<Command>() + options.in_capsule_bytes as usize);
         let stride = len.next_multiple_of(CACHE_LINE_BYTES);
-        let all = Buffer::new(depth * stride)?;
+        // Each command lands in the next buffer, which on small pages costs a TLB miss.
+        let all = Buffer::huge(depth * stride)?;
         let capsules = domain.register(all.region(), Access::LOCAL_WRITE)?;
         for mut buffer in all.into_chunks(stride) {
             let capsule = Posted::Capsule(buffer.split_to(len));
@@ -102,6 +105,7 @@ impl Hub {
         let sends = device.capacity(QueueKind::Send, send_size())?.depth;
         Ok(Self {
             completions,
+            batch: Vec::with_capacity(1024),
             receives,
             _capsules: capsules,
             lent: BTreeMap::new(),

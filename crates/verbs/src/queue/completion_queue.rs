@@ -74,6 +74,8 @@ pub struct CompletionQueue<P> {
     postponed: Vec<Mail>,
     /// Completions taken from the provider outside `poll`.
     ready: Vec<Completion<P>>,
+    /// `arm` has emptied the provider's queue, and nothing was submitted since.
+    drained: bool,
     batch: Box<[provider::Completion; BATCH]>,
 }
 
@@ -92,6 +94,7 @@ impl<P: Payload> CompletionQueue<P> {
             staged: Vec::new(),
             postponed: Vec::new(),
             ready: Vec::with_capacity(BATCH),
+            drained: false,
             batch: Box::new([provider::Completion::default(); BATCH]),
         })
     }
@@ -104,6 +107,7 @@ impl<P: Payload> CompletionQueue<P> {
     /// Posts all that is staged, as one chain for each queue: receives first.
     #[inline]
     pub fn submit(&mut self) {
+        self.drained = false;
         self.read_mail();
         for &index in &self.staged {
             if let Ledger::Receive(ledger) = &mut self.ledgers[index] {
@@ -129,9 +133,14 @@ impl<P: Payload> CompletionQueue<P> {
     /// Submits, then appends a batch of completions to `into` and counts them. It never waits, and
     /// allocates only to grow `into`.
     pub fn poll(&mut self, into: &mut Vec<Completion<P>>) -> Result<usize> {
+        let drained = self.drained && self.staged.is_empty();
         self.prepare();
         let before = into.len();
         into.append(&mut self.ready);
+        // To ask again would find nothing, and make the engine send the ACK that it holds back.
+        if drained && into.len() > before {
+            return Ok(into.len() - before);
+        }
         match self.pull(into) {
             Err(error) if into.len() == before => Err(error),
             _ => Ok(into.len() - before),
@@ -146,6 +155,7 @@ impl<P: Payload> CompletionQueue<P> {
         self.prepare();
         self.core.raw.arm(filter)?;
         self.drain()?;
+        self.drained = true;
         Ok(!self.ready.iter().any(|done| filter != Filter::Errors || done.status.is_err()))
     }
 
