@@ -79,12 +79,12 @@ impl Group {
     /// Handles some of a hub's completions. Returns whether there may be more.
     fn poll_hub(&mut self, cx: &mut Cx<'_>, key: usize) -> verbs::Result<bool> {
         let hub = &mut self.hubs[key];
-        let signalled = mem::take(&mut hub.signalled);
-        if hub.batch.len() < CAPSULES_PER_TURN {
-            self.tables.counters.completions += hub.completions.poll(&mut hub.batch)? as u64;
-        }
         if hub.batch.is_empty() {
-            return Ok(signalled && !hub.completions.arm(Filter::Any)?);
+            let signalled = mem::take(&mut hub.signalled);
+            if hub.completions.poll(&mut hub.batch)? == 0 {
+                return Ok(signalled && !hub.completions.arm(Filter::Any)?);
+            }
+            self.tables.counters.completions += hub.batch.len() as u64;
         }
         let mut result = Ok(true);
         let mut batch = mem::take(&mut hub.batch);
