@@ -39,7 +39,7 @@ pub enum Group {
 #[derive(Clone, Default)]
 pub(crate) struct Ephemeral {
     pub public: Vec<u8>,
-    private: Secret,
+    pub private: Secret,
 }
 
 impl Group {

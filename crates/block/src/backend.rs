@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use longbus_memory::Lease;
@@ -65,6 +66,11 @@ pub trait Backend: Debug + Send + Sync {
     /// ask is told its `size_bytes`. No disk shrinks, and by default none grows.
     fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
         keep_size(&self.info(), size_bytes)
+    }
+
+    /// What another process needs copies of to inherit the disk. With none, it opens it anew.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
     }
 }
 

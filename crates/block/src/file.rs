@@ -7,12 +7,15 @@ pub(crate) mod ring;
 mod storage;
 mod transfer;
 
+use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
 
 use rustix::io::ReadWriteFlags;
 use rustix::time::{ClockId, Timespec, clock_gettime};
+use uuid::Uuid;
 
 use self::storage::{Medium, Storage};
 use crate::open_error::keep_size;
@@ -55,11 +58,32 @@ pub struct FileDisk {
 impl FileDisk {
     /// Opens and locks `path`, whose size becomes the capacity. This may wait for the disk.
     pub fn open(path: impl AsRef<Path>, options: &FileOptions) -> Result<Self, OpenError> {
-        let (info, storage) = open::open(path.as_ref(), options)?;
+        open::open(path.as_ref(), options).map(Self::with)
+    }
+
+    /// The same disk as the one whose [descriptor](Backend::descriptors) was copied, with that
+    /// one's `options`, `uuid` and size. `path` is only its name. Only one of the two may be in use
+    /// at a time, and dropping either unlocks the file for both.
+    pub fn inherit(
+        file: File,
+        path: impl AsRef<Path>,
+        options: &FileOptions,
+        uuid: Uuid,
+        size_bytes: u64,
+    ) -> Result<Self, OpenError> {
+        open::inherit(file, path.as_ref(), options, uuid, size_bytes).map(Self::with)
+    }
+
+    /// Takes on the [`Info::fault`] of the disk that it was inherited from.
+    pub fn inherit_fault(&self, fault: Error) {
+        self.storage.inherit_fault(fault);
+    }
+
+    fn with((info, storage): (Info, Storage)) -> Self {
         let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
-        let cached_file = storage.medium == Medium::Cached && path.as_ref().is_file();
-        let writer = cached_file.then(Workers::serial);
-        Ok(Self { info, storage: Arc::new(storage), workers, writer, flusher })
+        let is_file = storage.file.metadata().is_ok_and(|file| file.is_file());
+        let writer = (storage.medium == Medium::Cached && is_file).then(Workers::serial);
+        Self { info, storage: Arc::new(storage), workers, writer, flusher }
     }
 }
 
@@ -72,6 +96,10 @@ impl Backend for FileDisk {
     fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
         keep_size(&self.info(), size_bytes)?;
         self.storage.grow(&self.info())
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.storage.file.as_fd()]
     }
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use longbus_memory::{Buffers, HUGE_PAGE_BYTES, Lease, Lender, PAGE_BYTES, SharedMemory};
@@ -14,6 +15,7 @@ use crate::{
     Access, Backend, Channel, Error, Info, Io, LeaseEnd, Op, OpKind, OpenError, Submitted,
 };
 
+const OBJECT: &str = "a memory disk";
 const PAGES_PER_HUGE: usize = HUGE_PAGE_BYTES / PAGE_BYTES;
 /// With this many pages written, a range moves to a huge page, which wastes at most the rest.
 const COLLAPSE_AT_PAGES: usize = PAGES_PER_HUGE * 3 / 4;
@@ -34,22 +36,40 @@ pub struct MemoryDisk {
 impl MemoryDisk {
     /// A disk of `size_bytes` zeros, in blocks of 512 or 4096 bytes.
     pub fn new(size_bytes: u64, block_bytes: u32) -> Result<Self, OpenError> {
-        const OBJECT: &str = "a memory disk";
         check_geometry(OBJECT, size_bytes, block_bytes)?;
         let pages = Pages::new(size_bytes).map_err(|error| {
             let cause = format!("{size_bytes} bytes cannot be mapped: {error}");
             OpenError::new(error.kind(), OBJECT, cause, "make it smaller")
         })?;
+        Ok(Self::with(pages, block_bytes))
+    }
+
+    /// The same disk as the one whose [`descriptors`](Backend::descriptors) were copied, which may
+    /// be in another process. Only one of the two may be in use at a time.
+    pub fn inherit(descriptors: Vec<OwnedFd>, block_bytes: u32) -> Result<Self, OpenError> {
+        let pages = Pages::inherit(descriptors).map_err(|error| {
+            OpenError::new(error.kind(), OBJECT, error, "pass the descriptors of a memory disk")
+        })?;
+        check_geometry(OBJECT, pages.memory.region().len() as u64, block_bytes)?;
+        Ok(Self::with(pages, block_bytes))
+    }
+
+    fn with(pages: Pages, block_bytes: u32) -> Self {
+        let size_bytes = pages.memory.region().len() as u64;
         let mut info = Info::new("memory".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
         info.physical_block_bytes = 4096;
         (info.volatile_cache, info.byte_addressable) = (false, true);
-        Ok(Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) })
+        Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) }
     }
 }
 
 impl Backend for MemoryDisk {
     fn info(&self) -> Info {
         self.info.clone()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.pages.memory.as_fd(), self.pages.maps.as_fd()]
     }
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
@@ -66,6 +86,8 @@ impl Backend for MemoryDisk {
 #[derive(Debug)]
 struct Pages {
     memory: SharedMemory,
+    /// Holds the three maps, in this order. Later releases inherit that layout.
+    maps: SharedMemory,
     written: PageMap,
     /// The huge-page ranges whose pages are all in `written`. Being 512 times smaller, this map
     /// stays in the CPU's cache. A race can leave an entry set, so it only decides what is lent for
@@ -78,12 +100,23 @@ struct Pages {
 impl Pages {
     fn new(size_bytes: u64) -> io::Result<Self> {
         let len = isize::try_from(size_bytes).map_err(|_| ErrorKind::OutOfMemory)?.unsigned_abs();
-        Ok(Self {
-            memory: SharedMemory::new("longbus-disk", len)?,
-            written: PageMap::new(len.div_ceil(PAGE_BYTES))?,
-            full: PageMap::new(len.div_ceil(HUGE_PAGE_BYTES))?,
-            collapsed: PageMap::new(len.div_ceil(HUGE_PAGE_BYTES))?,
-        })
+        let maps = SharedMemory::new("longbus-pages", PageMap::bytes_for(&Self::map_sizes(len)))?;
+        Self::on(SharedMemory::new("longbus-disk", len)?, maps)
+    }
+
+    fn inherit(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let [memory, maps] = descriptors.try_into().map_err(|_| ErrorKind::InvalidInput)?;
+        Self::on(SharedMemory::inherit(memory)?, SharedMemory::inherit(maps)?)
+    }
+
+    fn on(memory: SharedMemory, maps: SharedMemory) -> io::Result<Self> {
+        let laid_out = PageMap::lay_out(&maps, Self::map_sizes(memory.region().len()));
+        let [written, full, collapsed] = laid_out.ok_or(ErrorKind::InvalidInput)?;
+        Ok(Self { memory, maps, written, full, collapsed })
+    }
+
+    fn map_sizes(len: usize) -> [usize; 3] {
+        [PAGE_BYTES, HUGE_PAGE_BYTES, HUGE_PAGE_BYTES].map(|unit| len.div_ceil(unit))
     }
 
     /// A range of the disk as a range of its memory.

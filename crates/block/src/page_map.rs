@@ -1,20 +1,38 @@
 //! Which pages of a memory disk hold data.
 
 use std::ops::Range;
+use std::slice;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{io, slice};
 
-use longbus_memory::Buffer;
+use longbus_memory::{Region, SharedMemory};
 
 const WORD_BITS: usize = u64::BITS as usize;
 
-/// One bit a page, shared between threads. The map itself takes memory only where bits are set.
+/// One bit a page, shared between threads and with a process that inherits the disk.
 #[derive(Debug)]
-pub(crate) struct PageMap(Buffer);
+pub(crate) struct PageMap {
+    region: Region,
+    words: Range<usize>,
+}
 
 impl PageMap {
-    pub(crate) fn new(pages: usize) -> io::Result<Self> {
-        Buffer::new(pages.div_ceil(WORD_BITS) * size_of::<u64>()).map(Self)
+    /// The memory that maps of these numbers of pages take together.
+    pub(crate) fn bytes_for(pages: &[usize]) -> usize {
+        pages.iter().map(|pages| pages.div_ceil(WORD_BITS) * size_of::<u64>()).sum()
+    }
+
+    /// Lays maps out one after another, in memory that nothing else uses. `None` if it is too small.
+    pub(crate) fn lay_out<const N: usize>(
+        memory: &SharedMemory,
+        pages: [usize; N],
+    ) -> Option<[Self; N]> {
+        let (region, mut end) = (memory.region(), 0);
+        let next = |pages: usize| {
+            let start = end;
+            end += pages.div_ceil(WORD_BITS);
+            Self { region: region.clone(), words: start..end }
+        };
+        (Self::bytes_for(&pages) <= region.len()).then(|| pages.map(next))
     }
 
     #[inline]
@@ -36,21 +54,18 @@ impl PageMap {
 
     pub(crate) fn clear(&self, pages: Range<usize>) {
         for (word, mask) in self.masks(pages) {
-            // Trimming a whole new disk must not make the map resident.
-            if word.load(Ordering::Acquire) & mask != 0 {
-                word.fetch_and(!mask, Ordering::AcqRel);
-            }
+            word.fetch_and(!mask, Ordering::AcqRel);
         }
     }
 
     /// The words that hold `pages`, each with the bits that do.
     #[inline]
     fn masks(&self, mut pages: Range<usize>) -> impl Iterator<Item = (&AtomicU64, u64)> {
-        let bytes = self.0.as_raw();
-        let first = bytes.cast::<AtomicU64>().as_ptr();
-        // SAFETY: the buffer is page-aligned, starts as zeros and lives as long as `self`, which
-        // touches it only through these atomics.
-        let words = unsafe { slice::from_raw_parts(first, bytes.len() / size_of::<u64>()) };
+        let first =
+            self.region.as_ptr().cast::<AtomicU64>().as_ptr().wrapping_add(self.words.start);
+        // SAFETY: `lay_out` checked that the words are in the region, which is page-aligned, lives
+        // as long as `self`, and is touched only through these atomics.
+        let words = unsafe { slice::from_raw_parts(first, self.words.len()) };
         std::iter::from_fn(move || {
             let (index, bit) = (pages.start / WORD_BITS, pages.start % WORD_BITS);
             let count = pages.len().min(WORD_BITS - bit);
@@ -67,7 +82,10 @@ mod tests {
     #[test]
     fn the_map_agrees_with_a_list_of_flags() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (map, mut flags) = (PageMap::new(200).unwrap(), [false; 200]);
+        let memory = SharedMemory::new("test", PageMap::bytes_for(&[1, 200, 1])).unwrap();
+        let [before, map, after] = PageMap::lay_out(&memory, [1, 200, 1]).unwrap();
+        assert!(PageMap::lay_out(&memory, [1, 200, 65]).is_none());
+        let mut flags = [false; 200];
         for _ in 0..2000 {
             let start = random.usize(..=200);
             let pages = start..random.usize(start..=200);
@@ -76,7 +94,12 @@ mod tests {
             assert_eq!(map.all_set(pages.clone()), set == pages.len());
             let value = random.bool();
             flags[pages.clone()].fill(value);
-            if value { map.set(pages) } else { map.clear(pages) }
+            if value {
+                map.set(pages)
+            } else {
+                map.clear(pages)
+            }
+            assert_eq!(before.count(0..64) + after.count(0..64), 0);
         }
     }
 }

@@ -10,6 +10,16 @@ pub trait Fabric: 'static {
     /// Registers and creates the transport, and listens somewhere.
     fn listen(&mut self, target: &Target) -> Address;
 
+    /// For a transport whose connections move: does as `listen` did, at the address it returned.
+    fn listen_again(&mut self, _target: &Target, _address: &Address) {
+        panic!("this transport has no hand-over");
+    }
+
+    /// Asked after each step: whether the rig is to [hand over](crate::Rig::hand_over) now.
+    fn wants_hand_over(&mut self) -> bool {
+        false
+    }
+
     /// Starts a connection for a queue of up to `depth` entries. It must not wait for the target,
     /// which runs on the same thread. `seed` is for any random choices that the link makes.
     fn dial(&mut self, address: &Address, depth: u16, seed: u64) -> Box<dyn Link>;

@@ -1,5 +1,7 @@
 //! A target and its hosts, stepped on one thread.
 
+mod handover;
+
 use std::any::Any;
 use std::num::NonZero;
 use std::sync::Arc;
@@ -57,6 +59,7 @@ pub struct Rig {
     pub rng: fastrand::Rng,
     /// A wait that is stuck releases one of the disk's stalled operations.
     pub nudge_disk: bool,
+    options: Options,
     fabric: Box<dyn Fabric>,
     groups: Vec<PollGroup>,
     ends: Vec<End>,
@@ -82,11 +85,8 @@ impl Rig {
         let mut options = Options::default();
         (options.max_transfer_bytes, options.pool_bytes) = (128 << 10, 8 << 20);
         change(&mut options);
-        let (target, groups) = Target::manual(&options, NonZero::new(2).unwrap()).unwrap();
-        let (disk, mut open) = (Model::new(DISK_BYTES), SubsystemOptions::default());
-        open.allow_any_host = true;
-        target.add_subsystem(NQN, &open).unwrap();
-        target.add_namespace(NQN, disk.clone(), &NamespaceOptions::default()).unwrap();
+        let disk = Model::new(DISK_BYTES);
+        let (target, groups) = serve(&options, &disk);
         let address = fabric.listen(&target);
         target.add_listener(NQN, &address).unwrap();
         let tight = options.pool_bytes == options.max_transfer_bytes as usize;
@@ -96,6 +96,7 @@ impl Rig {
             address,
             rng: fastrand::Rng::with_seed(0),
             nudge_disk: false,
+            options,
             fabric: Box::new(fabric),
             uncached_buffers: tight.then(|| groups[0].statistics().buffers_available),
             groups,
@@ -194,6 +195,10 @@ impl Rig {
         for group in &mut self.groups {
             group.poll(self.now);
         }
+        if self.fabric.wants_hand_over() {
+            self.hand_over();
+            moved = true;
+        }
         self.quiet_steps = if moved { 0 } else { self.quiet_steps + 1 };
         match self.quiet_steps {
             0..3 => {}
@@ -276,6 +281,16 @@ impl Rig {
     pub fn total(&self, figure: impl Fn(&Statistics) -> usize) -> usize {
         self.statistics().iter().map(figure).sum()
     }
+}
+
+/// A target that has the rig's subsystem and no listener.
+fn serve(options: &Options, disk: &Arc<Model>) -> (Target, Vec<PollGroup>) {
+    let (target, groups) = Target::manual(options, NonZero::new(2).unwrap()).unwrap();
+    let mut open = SubsystemOptions::default();
+    open.allow_any_host = true;
+    target.add_subsystem(NQN, &open).unwrap();
+    target.add_namespace(NQN, disk.clone(), &NamespaceOptions::default()).unwrap();
+    (target, groups)
 }
 
 impl Drop for Rig {

@@ -27,11 +27,21 @@ pub struct Tcp {
     pub listener: Value,
 }
 
-impl Fabric for Tcp {
-    fn listen(&mut self, target: &Target) -> Address {
+impl Tcp {
+    fn listen_at(&self, target: &Target, address: &Address) -> Address {
         target.register_transport(longbus_tcp::Tcp).unwrap();
         target.create_transport("tcp", &self.options).unwrap();
-        target.listen(&"tcp://127.0.0.1:0".parse().unwrap(), &self.listener).unwrap()
+        target.listen(address, &self.listener).unwrap()
+    }
+}
+
+impl Fabric for Tcp {
+    fn listen(&mut self, target: &Target) -> Address {
+        self.listen_at(target, &"tcp://127.0.0.1:0".parse().unwrap())
+    }
+
+    fn listen_again(&mut self, target: &Target, address: &Address) {
+        self.listen_at(target, address);
     }
 
     fn dial(&mut self, address: &Address, _depth: u16, seed: u64) -> Box<dyn Link> {

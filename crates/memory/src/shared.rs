@@ -30,6 +30,15 @@ impl SharedMemory {
         Ok(Self { region: Region::map(len, Some(file.as_fd()))?, file })
     }
 
+    /// Maps the memory behind a copy of another `SharedMemory`'s descriptor.
+    pub fn inherit(file: OwnedFd) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the memory could shrink"));
+        }
+        let len = fs::fstat(&file)?.st_size.try_into().map_err(|_| io::ErrorKind::OutOfMemory)?;
+        Ok(Self { region: Region::map(len, Some(file.as_fd()))?, file })
+    }
+
     /// The mapping, to be registered once.
     pub fn region(&self) -> &Region {
         &self.region

@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Waker;
 
@@ -118,6 +118,14 @@ impl Reactor {
             Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// Waits for a wake-up alone, up to `timeout`, whatever else is ready. It may return early.
+    pub fn wait_for_wake(&self, timeout: Option<Duration>) {
+        let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
+        // An interruption is an early return, and a counter at zero has nothing to reset.
+        let _ = poll(&mut [PollFd::new(&self.waker, PollFlags::IN)], timeout.as_ref());
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
     }
 }
 

@@ -1,12 +1,14 @@
 //! The control side: starting, stopping and changing a target.
 
 mod blocking;
+mod handover;
 mod namespaces;
 mod ports;
 mod subsystems;
 
 use std::mem;
 use std::num::NonZero;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
@@ -89,6 +91,8 @@ impl Target {
             offload: Default::default(),
             discovery: Arc::new(Subsystem::new(DISCOVERY_NQN, &open)),
             started: Instant::now(),
+            earlier_uptime: Mutex::default(),
+            paused: false.into(),
         });
         let seed =
             |(index, (reactor, inbox))| Seed { shared: shared.clone(), index, reactor, inbox };
@@ -108,9 +112,15 @@ impl Target {
 
     /// Stops listening and taking commands, gives those in flight five seconds to be answered,
     /// closes every connection, flushes every disk and ends the I/O threads.
+    ///
+    /// A [paused](Self::pause) target leaves its disks, and the connections that it has saved or
+    /// restored, to the other one: it neither answers nor flushes.
     pub fn shutdown(&self) -> Result<(), Error> {
+        let paused = self.shared.paused.load(Ordering::Relaxed);
         // No group closes a queue until all have drained: an admin queue takes its I/O queues along.
-        Barrier::wait(|barrier| self.shared.broadcast(|| Message::Drain(barrier.clone())));
+        if !paused {
+            Barrier::wait(|barrier| self.shared.broadcast(|| Message::Drain(barrier.clone())));
+        }
         Barrier::wait(|barrier| self.shared.broadcast(|| Message::Stop(barrier.clone())));
         for thread in mem::take(&mut *lock(&self.threads)) {
             // A panic has been printed already, and the disks still need their flush.
@@ -119,7 +129,10 @@ impl Target {
         let config = mem::take(&mut *lock(&self.shared.config));
         let mut result = Ok(());
         for subsystem in config.subsystems.values() {
-            for namespace in mem::take(&mut subsystem.state().namespaces).values() {
+            // The kernel reports a lost write to one flush only, which must be the other target's.
+            for namespace in
+                mem::take(&mut subsystem.state().namespaces).values().filter(|_| !paused)
+            {
                 result = result.and(flush(namespace));
             }
         }

@@ -41,6 +41,9 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+    /// Commands did not end in time for a hand-over.
+    #[error("{0}; try again once it answers")]
+    Stuck(String),
     /// A disk could not be flushed at shutdown.
     #[error("cannot flush {disk}: {cause}; writes that no host had flushed may be lost")]
     Flush {

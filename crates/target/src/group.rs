@@ -8,8 +8,10 @@ mod execute;
 mod fused;
 mod handler;
 mod message;
+mod migrate;
 mod nvm;
 mod offload;
+mod pause;
 mod queue;
 mod request;
 mod slots;
@@ -25,12 +27,16 @@ use serde_json::Value;
 use slab::Slab;
 
 use self::accept::Acceptor;
+pub(crate) use self::clock::Clock;
 pub(crate) use self::core::{Action, Core};
 pub(crate) use self::fused::MAX_BLOCKS as MAX_FUSED_BLOCKS;
 pub use self::handler::{Call, Handler, Handlers};
 pub(crate) use self::message::Message;
+pub(crate) use self::migrate::Arrival;
 pub(crate) use self::nvm::COMMANDS as NVM_COMMANDS;
 pub(crate) use self::offload::Offload;
+pub(crate) use self::pause::Order;
+use self::pause::Pause;
 pub use self::queue::{Queue, QueueState};
 pub(crate) use self::request::Outcome;
 pub(crate) use self::slots::{Stage, Step};
@@ -65,6 +71,7 @@ pub struct PollGroup {
     draining: Vec<(Duration, Barrier)>,
     /// Who waits for the group to stop.
     stopping: Vec<Barrier>,
+    pause: Pause,
     /// It reads the time itself, and can do so again within a turn.
     real_time: bool,
 }
@@ -144,6 +151,7 @@ impl PollGroup {
             events: Some(Events::new()),
             draining: Vec::new(),
             stopping: Vec::new(),
+            pause: Pause::default(),
             real_time: false,
         }
     }
@@ -152,6 +160,9 @@ impl PollGroup {
     ///
     /// Timeouts count at most one second of each step that `now` takes.
     pub fn poll(&mut self, now: Instant) -> bool {
+        if self.core.paused {
+            return self.paused_turn(now);
+        }
         self.wait(Some(Duration::ZERO));
         self.turn(now)
     }
@@ -169,6 +180,12 @@ impl PollGroup {
         let mut now = Instant::now();
         self.real_time = true;
         while self.inbox.is_some() {
+            if self.core.paused {
+                self.core.reactor.wait_for_wake(self.paused_patience());
+                now = Instant::now();
+                self.paused_turn(now);
+                continue;
+            }
             self.core.spinning = spin.should_poll(now);
             let patience =
                 if self.core.spinning { Some(Duration::ZERO) } else { self.patience(now) };

@@ -26,6 +26,7 @@ mod admin;
 mod control;
 mod error;
 mod group;
+pub mod handover;
 mod keys;
 mod model;
 mod options;

@@ -16,9 +16,10 @@ mod subsystem;
 mod throttle;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicUsize;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use longbus_memory::Pool;
 use longbus_reactor::Mailbox;
@@ -48,6 +49,9 @@ pub(crate) struct Shared {
     pub offload: Offload,
     pub discovery: Arc<Subsystem>,
     pub started: Instant,
+    /// That of the targets whose work this one took over.
+    pub earlier_uptime: Mutex<Duration>,
+    pub paused: AtomicBool,
 }
 
 /// A poll group, as other threads see it.
@@ -62,6 +66,8 @@ pub(crate) struct Config {
     pub factories: BTreeMap<String, Arc<dyn Factory>>,
     pub transports: BTreeMap<String, Arc<Driver>>,
     pub ports: BTreeMap<Address, Arc<Port>>,
+    /// Another target's ports that are not open here yet: each identifier, and socket if it moves.
+    pub inherited: BTreeMap<Address, (u16, Option<OwnedFd>)>,
     pub subsystems: BTreeMap<String, Arc<Subsystem>>,
     /// Other discovery or NVM subsystems that the discovery log points to.
     pub referrals: BTreeSet<(Address, String)>,
@@ -109,13 +115,22 @@ impl Barrier {
 
     /// Runs `start`, then waits until every clone of its barrier has been dropped.
     pub fn wait(start: impl FnOnce(&Self)) {
+        Self::wait_for(Duration::MAX, start);
+    }
+
+    /// As [`wait`](Self::wait), for at most `patience`. Returns whether they were dropped.
+    pub fn wait_for(patience: Duration, start: impl FnOnce(&Self)) -> bool {
         let (open, closed) = mpsc::channel::<()>();
         start(&Self::new(move || drop(open)));
-        let _ = closed.recv();
+        closed.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Disconnected)
     }
 }
 
 impl Shared {
+    pub fn uptime(&self) -> Duration {
+        self.started.elapsed().saturating_add(*lock(&self.earlier_uptime))
+    }
+
     pub fn send(&self, group: usize, message: Message) {
         self.groups[group].mailbox.send(message);
     }

@@ -141,8 +141,7 @@ impl Namespace {
 impl Controller {
     fn status(&self) -> ControllerStatus {
         let state = self.state();
-        let mut io: IoTotals = state.queues.values().map(|queue| &*queue.counters).collect();
-        io += &state.past_io;
+        let io = state.totals();
         let queues = state.queues.iter().map(|(&qid, queue)| QueueStatus {
             qid,
             group: queue.at.group,

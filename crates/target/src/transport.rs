@@ -21,11 +21,12 @@
 
 mod cx;
 mod handles;
+mod moving;
 
 use std::any::Any;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use longbus_block::Info;
@@ -39,6 +40,7 @@ use serde_json::Value;
 
 pub use self::cx::{Cx, Data, DataMut, Leases, Payload};
 pub use self::handles::{QueueId, Request, RequestId};
+pub use self::moving::{Leaving, Moved};
 pub use crate::group::{Queue, QueueState};
 pub use crate::keys::Keyring;
 pub use crate::model::{Controller, Registers};
@@ -76,6 +78,11 @@ pub trait Transport: Send + Sync {
 
     /// Starts listening. `options` is an object or null; refuse unknown ones by name.
     fn listen(&self, at: SocketAddr, options: &Value) -> io::Result<Box<dyn Listener>>;
+
+    /// Listens on the socket of another target's listener that [can move](Listener::can_move).
+    fn inherit(&self, _socket: OwnedFd, _options: &Value) -> io::Result<Box<dyn Listener>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Makes its part of a poll group, on that group's thread, before the first queue there.
     fn group(&self, cx: &mut Cx<'_>) -> io::Result<Box<dyn Group>>;
@@ -137,6 +144,11 @@ pub trait Listener: AsFd + Send {
     /// Whether each connection is [secured](Cx::secured) before its first command. Discovery
     /// entries then say that a secure channel is required.
     fn is_secure(&self) -> bool {
+        false
+    }
+
+    /// Whether a copy of its descriptor is all that [`Transport::inherit`] needs.
+    fn can_move(&self) -> bool {
         false
     }
 
@@ -202,6 +214,18 @@ pub trait Group {
 
     /// A job of [`Cx::offload`] has returned `result`, and its queue is still open.
     fn offloaded(&mut self, _cx: &mut Cx<'_>, _queue: QueueId, _result: Box<dyn Any + Send>) {}
+
+    /// Describes a connection for a [hand-over](crate::handover), or returns `None` if it cannot
+    /// move. While it [`has_moved`](Queue::has_moved), no call may read or write it.
+    fn save(&self, _cx: &Cx<'_>, _queue: QueueId) -> io::Result<Option<Leaving>> {
+        Ok(None)
+    }
+
+    /// Takes on a saved connection as `queue`, and does not use it before its first event. After
+    /// an error neither the queue nor its requests exist.
+    fn restore(&mut self, _cx: &mut Cx<'_>, _queue: QueueId, _moved: Moved) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Its own counters, as a JSON object.
     fn statistics(&self) -> Value;

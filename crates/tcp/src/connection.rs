@@ -1,6 +1,9 @@
 //! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
 
+mod moving;
 mod read;
+#[cfg(test)]
+mod simulation;
 mod tls;
 
 use std::io::{self, ErrorKind};
@@ -33,6 +36,8 @@ pub(crate) struct Connection {
     outbox: Outbox,
     /// The socket is full, and is watched for room.
     blocked: bool,
+    /// How much another target left unsent, data included.
+    inherited_bytes: usize,
     /// A termination request is in the outbox or sent, and the host has not hung up.
     lingering: bool,
     /// When the core had the queue removed.
@@ -54,6 +59,7 @@ impl Connection {
             receiver: Receiver::new(queue, options.capsule_limit()),
             outbox: Outbox::default(),
             blocked: false,
+            inherited_bytes: 0,
             lingering: false,
             closed_at: None,
         }
@@ -76,14 +82,14 @@ impl Connection {
         }
         // A response that carries no data has left its queue, so the core cannot count it.
         let limit = usize::from(self.options.queue_depth) * HEADER_BYTES_PER_COMMAND;
-        if self.outbox.header_bytes() > limit {
+        if self.outbox.header_bytes() > limit + self.inherited_bytes {
             cx.disconnect_with_error(self.queue, &"it sends commands but reads no responses");
         }
     }
 
     /// Sends until the outbox is empty or the socket is full.
     pub fn send_all(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) {
-        if self.outbox.is_empty() && !self.blocked {
+        if self.outbox.is_empty() && !self.blocked || cx.queue(self.queue).has_moved() {
             return;
         }
         let sent = if self.tls.is_some() {
@@ -111,6 +117,10 @@ impl Connection {
     /// Returns whether everything has been sent.
     #[inline]
     fn send_plain(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) -> io::Result<bool> {
+        #[cfg(test)]
+        if let Some(drained) = self.send_ration(cx) {
+            return drained;
+        }
         while !self.outbox.is_empty() {
             let mut gather = Gather::default();
             self.outbox.gather(cx, &mut gather);

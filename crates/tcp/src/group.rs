@@ -6,7 +6,7 @@ use std::io;
 use longbus_memory::Buffer;
 use longbus_reactor::{Event, Interest};
 use longbus_target::auth::tls::Acceptor;
-use longbus_target::transport::{self, Cx, QueueId, Request};
+use longbus_target::transport::{self, Cx, Leaving, Moved, QueueId, Request};
 use longbus_wire::Completion;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -70,6 +70,12 @@ impl Group {
         connection.expect("the core calls only about queues that it has not removed")
     }
 
+    fn place(&mut self, queue: QueueId) -> &mut Option<Connection> {
+        let index = queue.index() as usize;
+        self.connections.resize_with(self.connections.len().max(index + 1), || None);
+        &mut self.connections[index]
+    }
+
     fn drop_if_finished(&mut self, cx: &mut Cx<'_>, index: usize) {
         if let Some(connection) = self.connections[index].take_if(|it| it.is_finished(cx)) {
             connection.release(cx);
@@ -87,13 +93,11 @@ impl transport::Group for Group {
         let Accepted { socket, tls } =
             *new.state.downcast().map_err(|_| io::ErrorKind::InvalidInput)?;
         cx.register(&socket, queue.index(), Interest::READ)?;
-        let index = queue.index() as usize;
-        self.connections.resize_with(self.connections.len().max(index + 1), || None);
+        let options = self.options;
+        let place = self.place(queue);
         match tls {
             true => self.handshakes.wait(queue, socket, Acceptor::default()),
-            false => {
-                self.connections[index] = Some(Connection::new(socket, None, queue, self.options))
-            }
+            false => *place = Some(Connection::new(socket, None, queue, options)),
         }
         Ok(())
     }
@@ -164,9 +168,19 @@ impl transport::Group for Group {
     }
 
     fn tick(&mut self, cx: &mut Cx<'_>) {
+        self.connections.iter_mut().flatten().for_each(Connection::forget_inherited);
         for index in 0..self.connections.len() {
             self.drop_if_finished(cx, index);
         }
+    }
+
+    fn save(&self, cx: &Cx<'_>, queue: QueueId) -> io::Result<Option<Leaving>> {
+        self.connections[queue.index() as usize].as_ref().map_or(Ok(None), |it| it.save(cx))
+    }
+
+    fn restore(&mut self, cx: &mut Cx<'_>, queue: QueueId, moved: Moved) -> io::Result<()> {
+        *self.place(queue) = Some(Connection::restore(cx, queue, moved, self.options)?);
+        Ok(())
     }
 
     fn statistics(&self) -> Value {

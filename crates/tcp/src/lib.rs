@@ -39,6 +39,7 @@ mod send;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 
 use longbus_target::transport::{self, Cx, Factory, Limits, Transport, parse_options};
 use longbus_wire::identify;
@@ -80,6 +81,14 @@ impl Transport for Created {
 
     fn listen(&self, at: SocketAddr, options: &Value) -> io::Result<Box<dyn transport::Listener>> {
         Ok(Box::new(Listener::bind(at, parse_options(options)?)?))
+    }
+
+    fn inherit(
+        &self,
+        socket: OwnedFd,
+        options: &Value,
+    ) -> io::Result<Box<dyn transport::Listener>> {
+        Ok(Box::new(Listener::new(socket.into(), parse_options(options)?)?))
     }
 
     fn group(&self, _cx: &mut Cx<'_>) -> io::Result<Box<dyn transport::Group>> {

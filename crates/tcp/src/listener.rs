@@ -41,7 +41,10 @@ impl Listener {
         }
         net::bind(&socket, &at)?;
         net::listen(&socket, BACKLOG)?;
-        let socket = TcpListener::from(socket);
+        Self::new(socket.into(), options)
+    }
+
+    pub fn new(socket: TcpListener, options: ListenerOptions) -> io::Result<Self> {
         Ok(Self { address: socket.local_addr()?, socket, options })
     }
 }
@@ -63,6 +66,10 @@ impl transport::Listener for Listener {
 
     fn is_secure(&self) -> bool {
         self.options.tls
+    }
+
+    fn can_move(&self) -> bool {
+        true
     }
 
     fn accept(&mut self) -> io::Result<Option<Connection>> {

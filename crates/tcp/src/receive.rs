@@ -1,5 +1,7 @@
 //! From a stream of bytes to commands and their data. It makes no system call.
 
+mod saved;
+
 use std::ops::Range;
 
 use longbus_memory::Buffers;
@@ -9,6 +11,7 @@ use longbus_wire::zerocopy::{FromBytes, Immutable, KnownLayout};
 use longbus_wire::{Command, Direction, Sgl, Status};
 use slab::Slab;
 
+pub(crate) use self::saved::Saved;
 use crate::send::Outbox;
 
 /// MAXH2CDATA: no less than any transfer, so a host can answer an R2T with one PDU.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use longbus_memory::Gather;
-use longbus_target::transport::{Cx, Data, Request};
+use longbus_target::transport::{Cx, Data, Request, RequestId};
 use longbus_wire::Completion;
 use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
 
@@ -28,6 +28,8 @@ struct Splice {
     /// Where in `headers` it goes.
     at: usize,
     len: usize,
+    /// How much of `headers` before and after that place is the same response's.
+    around: (usize, usize),
     request: Request,
 }
 
@@ -70,26 +72,26 @@ impl Outbox {
         let data = cx.data(&request);
         if data.is_empty() {
             cx.free(request);
-        } else {
-            let implied = implied && completion.result == 0;
-            let flags = if implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
-            let len = data.len();
-            let header = Transfer::new(completion.cid.get(), 0, 0, wire_len(len));
-            self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, wire_len(len));
-            let at = self.headers.len();
-            // With data digests no request is lent anything.
-            if let (true, Data::Buffers(buffers)) = (self.framing.data_digest(), data) {
-                self.headers.extend(match buffers.buffers() {
-                    [only] => tcp::digest(&only[..len]),
-                    _ => tcp::digest_pieces(buffers.slices(0..len)),
-                });
-            }
-            self.splices.push_back(Splice { at, len, request });
-            if implied {
-                return;
-            }
+            return self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
         }
-        self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
+        let implied = implied && completion.result == 0;
+        let flags = if implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
+        let (start, len) = (self.headers.len(), data.len());
+        let header = Transfer::new(completion.cid.get(), 0, 0, wire_len(len));
+        self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, wire_len(len));
+        let at = self.headers.len();
+        // With data digests no request is lent anything.
+        if let (true, Data::Buffers(buffers)) = (self.framing.data_digest(), data) {
+            self.headers.extend(match buffers.buffers() {
+                [only] => tcp::digest(&only[..len]),
+                _ => tcp::digest_pieces(buffers.slices(0..len)),
+            });
+        }
+        if !implied {
+            self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
+        }
+        let around = (at - start, self.headers.len() - at);
+        self.splices.push_back(Splice { at, len, around, request });
     }
 
     /// Lists what is unsent, as far as `gather` has room.
@@ -145,6 +147,35 @@ impl Outbox {
             self.headers.drain(..dropped);
             self.splices.iter_mut().for_each(|splice| splice.at -= dropped);
         }
+    }
+
+    /// Returns what is unsent, less the reads that have not begun; and those.
+    pub fn save(&self, cx: &Cx<'_>) -> (Vec<u8>, Vec<RequestId>) {
+        let (mut unsent, mut repeated) = (Vec::new(), Vec::new());
+        let (mut from, mut skip) = (self.headers_sent, self.data_sent);
+        for Splice { at, len, around: (before, after), request } in &self.splices {
+            if from + before <= *at && cx.is_repeatable(request) {
+                unsent.extend_from_slice(&self.headers[from..at - before]);
+                repeated.push(request.id());
+                from = at + after;
+                continue;
+            }
+            unsent.extend_from_slice(&self.headers[from..*at]);
+            let start = unsent.len();
+            unsent.resize(start + len - skip, 0);
+            cx.data(request).read_at(skip, &mut unsent[start..]);
+            (from, skip) = (*at, 0);
+        }
+        unsent.extend_from_slice(&self.headers[from..]);
+        (unsent, repeated)
+    }
+
+    pub fn restore(framing: Framing, unsent: Vec<u8>) -> Self {
+        Self { framing, headers: unsent, ..Self::default() }
+    }
+
+    pub fn shrink(&mut self) {
+        self.headers.shrink_to_fit();
     }
 
     /// Frees the requests whose data will not be sent now.

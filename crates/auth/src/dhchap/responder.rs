@@ -1,12 +1,14 @@
 //! The controller's side.
 
+mod saved;
+
 use super::message::{self, Reader};
 use super::{Challenge, Credentials, Failure, Group, Policy, Prover, library, same};
 use crate::Hash;
 use crate::group::Ephemeral;
 
 /// The controller's side of one exchange. It is plain data, and holds no long-lived key.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Responder {
     pub(super) state: State,
     pub(super) transaction: u16,
@@ -14,7 +16,7 @@ pub struct Responder {
     pub(super) outgoing: Option<Vec<u8>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) enum State {
     #[default]
     AwaitingNegotiate,

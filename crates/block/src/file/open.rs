@@ -11,6 +11,7 @@ use std::path::Path;
 use longbus_memory::Buffer;
 use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Statx, StatxFlags};
 use rustix::io::{Errno, ReadWriteFlags};
+use uuid::Uuid;
 
 use super::identity;
 use super::storage::{Alignment, BOUNCE_BYTES, Medium, Storage};
@@ -33,7 +34,21 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<(Info, Storage)
         return Err(opening.refuse(ErrorKind::InvalidInput, cause, "name a disk image or a disk"));
     }
     let file = opening.open_locked()?;
-    opening.describe(file)
+    let size_bytes = fs::seek(&file, SeekFrom::End(0)).map_err(|error| opening.failed(error))?;
+    opening.describe(file, None, size_bytes)
+}
+
+/// The file is open and locked already, and may have lost its name.
+pub(super) fn inherit(
+    file: File,
+    path: &Path,
+    options: &FileOptions,
+    uuid: Uuid,
+    size_bytes: u64,
+) -> Result<(Info, Storage), OpenError> {
+    let mut opening = Opening { path, options, is_device: false };
+    opening.is_device = !file.metadata().map_err(|error| opening.failed(error))?.is_file();
+    opening.describe(file, Some(uuid), size_bytes)
 }
 
 struct Opening<'a> {
@@ -72,16 +87,21 @@ impl Opening<'_> {
         }
     }
 
-    fn describe(&self, file: File) -> Result<(Info, Storage), OpenError> {
+    fn describe(
+        &self,
+        file: File,
+        uuid: Option<Uuid>,
+        size_bytes: u64,
+    ) -> Result<(Info, Storage), OpenError> {
         let FileOptions { block_bytes, read_only, direct } = *self.options;
-        let size_bytes = fs::seek(&file, SeekFrom::End(0)).map_err(|error| self.failed(error))?;
         check_geometry(self.path.display(), size_bytes, block_bytes)?;
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
         let status = fs::statx(&file, "", AtFlags::EMPTY_PATH, wanted)
             .map_err(|error| self.failed(error))?;
-        let uuid = match self.is_device {
-            true => identity::of_device(self.path, &status),
-            false => identity::of_file(self.path, &file, &status),
+        let uuid = match uuid {
+            Some(known) => Ok(known),
+            None if self.is_device => identity::of_device(self.path, &status),
+            None => identity::of_file(self.path, &file, &status),
         };
         let uuid = uuid.map_err(|error| self.failed(error))?;
 

@@ -92,6 +92,11 @@ impl Storage {
         faults.into_iter().find_map(|(seen, error)| seen.load(Ordering::Relaxed).then_some(error))
     }
 
+    pub(super) fn inherit_fault(&self, fault: Error) {
+        let seen = if fault == Error::Shrunk { &self.shrunk } else { &self.sync_failed };
+        seen.store(true, Ordering::Relaxed);
+    }
+
     /// Notices if a regular file has shrunk, without waiting for its storage.
     #[cold]
     pub(super) fn watch(&self) {

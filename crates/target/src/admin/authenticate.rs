@@ -10,7 +10,8 @@ use longbus_wire::opcode::fctype;
 use longbus_wire::{Command, Status};
 
 use super::Reply;
-use crate::group::{Core, Message, Queue, Stage};
+use crate::group::{Clock, Core, Message, Queue, Stage};
+use crate::handover::format;
 use crate::keys::Keyring;
 use crate::model::{Controller, lock};
 use crate::transport::{QueueId, RequestId};
@@ -41,6 +42,29 @@ enum Exchange {
     Computing,
     /// With the message that tells the host.
     Failed(Option<Vec<u8>>),
+}
+
+impl Proof {
+    pub fn save(&self, clock: &Clock) -> format::Proof {
+        let exchange = match &self.exchange {
+            Exchange::Open(responder) => format::Exchange::Open(responder.clone()),
+            Exchange::Failed(message) => format::Exchange::Failed(message.clone()),
+            // A pause waits for the handshake thread.
+            Exchange::None | Exchange::Computing => format::Exchange::None,
+        };
+        format::Proof { trusted: self.trusted, exchange, age: clock.age(self.since) }
+    }
+}
+
+impl format::Proof {
+    pub fn restore(self, clock: &Clock) -> Proof {
+        let exchange = match self.exchange {
+            format::Exchange::None => Exchange::None,
+            format::Exchange::Open(responder) => Exchange::Open(responder),
+            format::Exchange::Failed(message) => Exchange::Failed(message),
+        };
+        Proof { trusted: self.trusted, peer: None, exchange, since: clock.ago(self.age) }
+    }
 }
 
 impl Core {

@@ -108,7 +108,7 @@ fn health(shared: &Shared, controller: &Controller, nsid: u32) -> Result<Vec<u8>
     page.host_reads.set(io.read.commands().into());
     page.host_writes.set(io.write.commands().into());
     page.media_errors.set(io.media_errors.into());
-    page.power_on_hours.set((shared.started.elapsed().as_secs() / 3600).into());
+    page.power_on_hours.set((shared.uptime().as_secs() / 3600).into());
     page.error_log_entries.set(controller.state().error_count().into());
     Ok(bytes(page))
 }

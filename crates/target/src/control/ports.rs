@@ -103,12 +103,14 @@ impl Target {
             config.factory(name)?;
             return Err(Error::NotFound(format!("transport {name:?} yet; create it first")));
         };
-        // Unless ports have been closed, the first that is tried is free.
-        let open = u16::try_from(config.ports.len()).unwrap_or(u16::MAX);
-        let mut ids = (open.saturating_add(1)..=u16::MAX).chain(1..=open);
-        let id = ids.find(|&id| config.ports.values().all(|port| port.id != id));
-        let id = id.ok_or_else(|| Error::Invalid("there are 65,535 listeners already".into()))?;
-        let listener = driver.transport.listen(address.socket, options);
+        let (id, socket) = match config.inherited.remove(address) {
+            Some(inherited) => inherited,
+            None => (config.free_port_id()?, None),
+        };
+        let listener = match socket {
+            Some(socket) => driver.transport.inherit(socket, options),
+            None => driver.transport.listen(address.socket, options),
+        };
         let listener =
             listener.map_err(|cause| Error::Listen { address: address.clone(), cause })?;
         let address = Address::new(name, listener.address());
@@ -177,6 +179,17 @@ impl Target {
 }
 
 impl Config {
+    fn free_port_id(&self) -> Result<u16, Error> {
+        let taken = |id| {
+            self.ports.values().any(|port| port.id == id)
+                || self.inherited.values().any(|&(kept, _)| kept == id)
+        };
+        // Unless ports have been closed, the first that is tried is free.
+        let open = u16::try_from(self.ports.len()).unwrap_or(u16::MAX);
+        let id = (open.saturating_add(1)..=u16::MAX).chain(1..=open).find(|&id| !taken(id));
+        id.ok_or_else(|| Error::Invalid("there are 65,535 listeners already".into()))
+    }
+
     fn factory(&self, name: &str) -> Result<&dyn Factory, Error> {
         self.factories.get(&name.to_ascii_lowercase()).map(Arc::as_ref).ok_or_else(|| {
             let known: Vec<_> = self.factories.keys().map(String::as_str).collect();

@@ -1,7 +1,9 @@
 //! Accepting connections and sharing them out among the poll groups.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::AsRawFd;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -41,6 +43,22 @@ impl Acceptor {
             let _ = core.reactor.deregister(listener);
             self.listeners.remove(&id);
         }
+    }
+
+    /// Stops listening. Another process may have the sockets too, which would keep them watched.
+    pub fn clear(&mut self, core: &Core) {
+        for (_, listener) in std::mem::take(self).listeners.into_values() {
+            let _ = core.reactor.deregister(listener.as_fd());
+        }
+    }
+
+    /// Every port, with a copy of its socket if that can move.
+    pub fn save(&self) -> io::Result<Vec<(Arc<Port>, Option<OwnedFd>)>> {
+        let save = |(port, listener): &(Arc<Port>, Box<dyn Listener>)| {
+            let socket = listener.can_move().then(|| listener.as_fd().try_clone_to_owned());
+            Ok((port.clone(), socket.transpose()?))
+        };
+        self.listeners.values().map(save).collect()
     }
 
     pub fn is_paused(&self) -> bool {

@@ -141,23 +141,30 @@ impl Core {
         if self.is_over_share(id) {
             return Err(Refusal::OverShare);
         }
-        let (slot, cache) = (&mut self.slots[id], &mut self.admission.cache);
+        let (slot, cache) = (&self.slots[id], &self.admission.cache);
         let (count, reserve) = (cache.count_for(slot.len as usize), self.admission.reserve);
         if count > 1 && reserve > 0 && cache.available() < count + reserve {
             return Err(Refusal::Reserved);
         }
+        self.take_buffers_now(id).then_some(()).ok_or(Refusal::PoolEmpty)
+    }
+
+    /// Gives a request its buffers, out of turn if need be. Returns false if the pool lacks them.
+    #[inline]
+    pub(super) fn take_buffers_now(&mut self, id: RequestId) -> bool {
+        let (slot, cache) = (&mut self.slots[id], &mut self.admission.cache);
         if !cache.take(slot.len as usize, &mut slot.data) {
-            return Err(Refusal::PoolEmpty);
+            return false;
         }
         let compares = matches!(slot.step, Step::Compare(_) | Step::FusedSecond | Step::Staged(_))
             || slot.step == Step::FlushFirst && slot.command.opcode == nvm::COMPARE;
         if compares && !cache.take(BUFFER_BYTES, &mut slot.scratch) {
             cache.give(&mut slot.data);
-            return Err(Refusal::PoolEmpty);
+            return false;
         }
         slot.buffers_held = slot.data.buffers().len() + slot.scratch.buffers().len();
         self.queues[slot.queue.index as usize].buffers_held += slot.buffers_held;
-        Ok(())
+        true
     }
 
     #[inline]

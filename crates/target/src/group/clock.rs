@@ -41,6 +41,21 @@ impl Clock {
         self.served
     }
 
+    /// How long ago `since` was.
+    pub fn age(&self, since: Duration) -> Duration {
+        self.served.saturating_sub(since)
+    }
+
+    /// The reverse of [`age`](Self::age).
+    pub fn ago(&self, age: Duration) -> Duration {
+        self.served.saturating_sub(age)
+    }
+
+    /// Moves on to another target's clock, so that its ages fit.
+    pub fn catch_up(&mut self, served: Duration) {
+        self.served = self.served.max(served.min(Duration::MAX / 2));
+    }
+
     /// Returns whether it moved.
     #[inline]
     pub fn advance(&mut self, now: Instant) -> bool {

@@ -46,6 +46,8 @@ pub(crate) struct Core {
     pub blocked: VecDeque<RequestId>,
     /// No more commands are taken.
     pub draining: bool,
+    /// No socket is read, and no command that waits is started.
+    pub paused: bool,
     /// This turn began with a look for events that did not wait, and found none.
     pub spinning: bool,
     /// Only its running totals are kept up to date.
@@ -72,6 +74,7 @@ impl Core {
             actions: VecDeque::new(),
             blocked: VecDeque::new(),
             draining: false,
+            paused: false,
             spinning: false,
             totals: Statistics::default(),
             completions: Vec::new(),
@@ -93,13 +96,15 @@ impl Core {
         if self.needs_retry() && self.next_retry.is_none_or(|due| due <= now) {
             self.next_retry = Some(now + RETRY_INTERVAL);
             self.admission.look_again();
-            self.release_throttled();
+            if !self.paused {
+                self.release_throttled();
+            }
             moved = true;
         }
         if moved {
             self.retry_blocked();
         }
-        self.admit_waiting() | moved
+        !self.paused && self.admit_waiting() || moved
     }
 
     /// Whether a request waits for something that another thread may bring about in silence.

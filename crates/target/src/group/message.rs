@@ -11,7 +11,7 @@ use longbus_memory::Buffers;
 use longbus_wire::Status;
 use uuid::Uuid;
 
-use super::{Member, Outcome, PollGroup, Statistics, small};
+use super::{Member, Order, Outcome, PollGroup, Statistics, small};
 use crate::model::{Barrier, Driver, Namespace, Port};
 use crate::transport::{Connection, Cx, Listener, QueueId, RequestId};
 
@@ -54,6 +54,7 @@ pub(crate) enum Message {
     /// It has done a transport's job.
     Offloaded(QueueId, Box<dyn Any + Send>),
     Statistics(mpsc::Sender<Statistics>),
+    Handover(Order),
     /// Take no more connections or commands, and answer those in flight.
     Drain(Barrier),
     /// Close every queue, and end.
@@ -63,11 +64,13 @@ pub(crate) enum Message {
 impl PollGroup {
     pub(super) fn read_mail(&mut self) {
         while let Some(message) = self.inbox.as_ref().and_then(|inbox| inbox.try_recv().ok()) {
-            self.obey(message);
+            if let Some(message) = self.unless_postponed(message) {
+                self.obey(message);
+            }
         }
     }
 
-    fn obey(&mut self, message: Message) {
+    pub(super) fn obey(&mut self, message: Message) {
         let core = &mut self.core;
         match message {
             Message::Listen(port, listener) => self.acceptor.add(core, port, listener),
@@ -124,11 +127,17 @@ impl PollGroup {
             }
             Message::Statistics(reply) => drop(reply.send(self.statistics())),
             Message::Drain(barrier) => {
-                self.acceptor = super::Acceptor::default();
+                self.acceptor.clear(core);
                 core.draining = true;
                 self.draining.push((core.clock.now(), barrier));
             }
-            Message::Stop(barrier) => self.stopping.push(barrier),
+            Message::Handover(order) => self.carry_out(order),
+            Message::Stop(barrier) => {
+                if core.paused {
+                    self.abandon_pause();
+                }
+                self.stopping.push(barrier);
+            }
         }
     }
 
@@ -136,13 +145,13 @@ impl PollGroup {
         let member = self.member_for(&port.driver).inspect_err(|_| {
             self.core.shared.groups[self.core.index].connections.fetch_sub(1, Ordering::Relaxed);
         })?;
-        let queue = self.core.open_queue(member, port, &connection);
+        let queue = self.core.open_queue(member, port, connection.peer, connection.local);
         let cx = &mut Cx { core: &mut self.core, member };
         let added = self.members[member as usize].group.add(cx, queue, connection);
         added.inspect_err(|_| self.core.detach(queue))
     }
 
-    fn member_for(&mut self, driver: &Arc<Driver>) -> io::Result<u32> {
+    pub(super) fn member_for(&mut self, driver: &Arc<Driver>) -> io::Result<u32> {
         let found = self.members.iter().find(|(_, member)| Arc::ptr_eq(&member.driver, driver));
         if let Some((index, _)) = found {
             return Ok(small(index));

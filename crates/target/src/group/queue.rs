@@ -12,7 +12,7 @@ use super::view::Grant;
 use super::{Action, Core, Stage, small};
 use crate::admin::Proof;
 use crate::model::{Barrier, Controller, Counters, Port};
-use crate::transport::{Connection, QueueId, RequestId};
+use crate::transport::{QueueId, RequestId};
 
 /// Before Connect a host has no reason to send more than that one command at a time.
 const DEPTH_BEFORE_CONNECT: u16 = 2;
@@ -60,6 +60,8 @@ pub struct Queue {
     pub(crate) heard: bool,
     /// When it was opened; for an admin queue, when its host was last heard.
     pub(crate) since: Duration,
+    /// Another target has its connection too, and one of them will go on with it.
+    pub(crate) moved: bool,
     /// The transport has finished with it.
     detached: bool,
     /// Control calls that wait for it to go.
@@ -103,6 +105,11 @@ impl Queue {
         self.flow_control
     }
 
+    /// Whether its connection is another target's now. Removing it must then send nothing.
+    pub fn has_moved(&self) -> bool {
+        self.moved
+    }
+
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
         matches!(self.state, QueueState::Uninitialized | QueueState::Active)
@@ -131,7 +138,8 @@ impl Core {
         &mut self,
         member: u32,
         port: Arc<Port>,
-        from: &Connection,
+        peer: SocketAddr,
+        local: SocketAddr,
     ) -> QueueId {
         self.queue_generation = self.queue_generation.wrapping_add(1);
         let entry = self.queues.vacant_entry();
@@ -141,8 +149,8 @@ impl Core {
             member,
             state: QueueState::Uninitialized,
             port,
-            peer: from.peer,
-            local: from.local,
+            peer,
+            local,
             controller: None,
             proof: Proof::default(),
             qid: 0,
@@ -156,6 +164,7 @@ impl Core {
             counters: Arc::default(),
             heard: false,
             since: self.clock.now(),
+            moved: false,
             detached: false,
             barriers: Vec::new(),
         });

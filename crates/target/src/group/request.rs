@@ -8,6 +8,7 @@ use longbus_wire::log::ErrorEntry;
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion, Direction, Status};
 
+use super::slots::COUNTED;
 use super::{Action, Core, Message, Stage, Step};
 use crate::model::{Barrier, Counters};
 use crate::transport::{Leases, Payload, QueueId, RequestId};
@@ -33,24 +34,36 @@ impl Core {
         }
         queue.heard = true;
         queue.head = if queue.head + 1 < queue.depth { queue.head + 1 } else { 0 };
-        let id = self.slots.take();
+        let fused = command.flags & Command::FLAG_FUSED != 0 || queue.first_half.is_some();
+        let id = self.enter(queue_id, command);
+        let paired = if fused { self.pair(id) } else { Ok(()) };
+        match paired.and_then(|()| self.check(id, payload)) {
+            Ok(in_capsule) => self.admit(id, in_capsule),
+            Err(status) => self.complete(id, Err(status)),
+        }
+        Some(id)
+    }
+
+    /// Gives a command a slot, and a place in its queue.
+    #[inline]
+    pub(super) fn enter(&mut self, queue_id: QueueId, command: &Command) -> RequestId {
+        let (id, queue) = (self.slots.take(), &mut self.queues[queue_id.index as usize]);
         let slot = &mut self.slots[id];
         (slot.queue, slot.position) = (queue_id, queue.requests.len());
         (slot.command, slot.completion) = (*command, Completion::default());
         (slot.step, slot.durable, slot.started, slot.doom) = (Step::Admin, false, false, None);
         (slot.since, slot.arrived_ns) = (self.clock.now(), self.clock.instant_ns());
         queue.requests.push(id);
-        let fused = command.flags & Command::FLAG_FUSED != 0 || queue.first_half.is_some();
-        let paired = if fused { self.pair(id) } else { Ok(()) };
-        if let Err(status) = paired.and_then(|()| self.start(id, payload)) {
-            self.complete(id, Err(status));
-        }
-        Some(id)
+        id
     }
 
-    /// Checks a new command and takes it as far as it can go now.
+    /// Checks a new command, and returns the data that came with it.
     #[inline]
-    fn start(&mut self, id: RequestId, payload: Payload<'_>) -> Outcome {
+    pub(super) fn check<'a>(
+        &mut self,
+        id: RequestId,
+        payload: Payload<'a>,
+    ) -> Result<&'a [u8], Status> {
         let (len, in_capsule, leases) = match payload {
             Payload::Refused(status) => return Err(status),
             Payload::InCapsule(bytes) => {
@@ -78,10 +91,15 @@ impl Core {
         } else if queue.qid != 0 && slot.command.fctype().is_none() {
             self.prepare_io(id)?;
         }
+        Ok(in_capsule)
+    }
+
+    /// Takes a command that has been checked as far as it can go now.
+    #[inline]
+    pub(super) fn admit(&mut self, id: RequestId, in_capsule: &[u8]) {
         if !self.throttle(id, in_capsule) {
             self.proceed(id, in_capsule);
         }
-        Ok(())
     }
 
     /// Finds memory for a request's data, or runs it if it needs none.
@@ -232,7 +250,7 @@ impl Core {
     fn count(&mut self, id: RequestId) {
         let slot = &self.slots[id];
         let queue = &self.queues[slot.queue.index as usize];
-        if queue.qid == 0 || slot.command.fctype().is_some() {
+        if queue.qid == 0 || slot.command.fctype().is_some() || slot.arrived_ns == COUNTED {
             return;
         }
         self.totals.io_commands += 1;
@@ -302,7 +320,8 @@ impl Core {
         let slot = &mut self.slots[id];
         match slot.stage {
             _ if slot.started => return false,
-            Stage::Throttled
+            Stage::Restored
+            | Stage::Throttled
             | Stage::AwaitingPartner
             | Stage::AwaitingBuffers
             | Stage::Blocked

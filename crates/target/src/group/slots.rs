@@ -14,6 +14,9 @@ use crate::Protection;
 use crate::model::{Barrier, Class, Need};
 use crate::transport::{Leases, QueueId, RequestId};
 
+/// The arrival time of a request that another target has put in the counters already.
+pub(super) const COUNTED: u64 = u64::MAX;
+
 /// Where a request is in its life.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Stage {
@@ -21,6 +24,8 @@ pub(crate) enum Stage {
     Free,
     /// The core is at work on it.
     Received,
+    /// It came from another target, and waits for this one to resume.
+    Restored,
     /// Its namespace is over a rate limit.
     Throttled,
     AwaitingBuffers,

@@ -1,5 +1,7 @@
 //! One host's association with a subsystem.
 
+mod saved;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +11,7 @@ use longbus_wire::fabrics::{cc, csts};
 use longbus_wire::feature::notice;
 use longbus_wire::log::{ErrorEntry, lid};
 use longbus_wire::reservation::Notification;
+use serde::{Deserialize, Serialize};
 
 use super::{Barrier, Counters, IoTotals, Port, Shared, Subsystem, lock};
 use crate::group::Message;
@@ -65,7 +68,7 @@ pub(crate) struct Joined {
     pub counters: Arc<Counters>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub(crate) enum Shutdown {
     #[default]
     None,
@@ -230,6 +233,13 @@ impl State {
 
     pub fn has_io_queues(&self) -> bool {
         self.queues.range(1..).next().is_some()
+    }
+
+    /// The I/O of its queues, past and present.
+    pub fn totals(&self) -> IoTotals {
+        let mut io: IoTotals = self.queues.values().map(|queue| &*queue.counters).collect();
+        io += &self.past_io;
+        io
     }
 
     pub fn error_count(&self) -> u64 {

@@ -4,10 +4,12 @@ use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 const BUCKETS: usize = 25;
 
 /// What the I/O commands of a namespace or controller have come to.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct IoTotals {
     /// Read and Compare.
@@ -30,7 +32,7 @@ pub struct IoTotals {
 ///
 /// Latency runs from the start of the batch in which a command arrived until its response goes to
 /// the transport, so it includes the wait for a write's data and excludes the sending of a read's.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct CommandTotals {
     /// The data that they moved.
@@ -38,6 +40,12 @@ pub struct CommandTotals {
     /// The sum of their latencies.
     pub latency: Duration,
     buckets: [u64; BUCKETS],
+}
+
+impl IoTotals {
+    pub(crate) fn if_any(self) -> Option<Box<Self>> {
+        (self != Self::default()).then(|| Box::new(self))
+    }
 }
 
 impl CommandTotals {
@@ -57,7 +65,7 @@ impl CommandTotals {
 impl AddAssign<&Self> for CommandTotals {
     fn add_assign(&mut self, other: &Self) {
         self.bytes = self.bytes.wrapping_add(other.bytes);
-        self.latency += other.latency;
+        self.latency = self.latency.saturating_add(other.latency);
         self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, count)| *sum += count);
     }
 }
@@ -113,6 +121,18 @@ pub(crate) struct ClassCounters {
 }
 
 impl Counters {
+    /// Adds earlier totals, before any thread counts here.
+    pub fn start_from(&self, io: &IoTotals) {
+        let own = self.classes.iter().chain([&self.deallocate, &self.copy]);
+        for (own, totals) in own.zip([&io.read, &io.write, &io.other, &io.deallocate, &io.copy]) {
+            own.bytes.add(totals.bytes);
+            own.latency_ns.add(totals.latency.as_nanos().try_into().unwrap_or(u64::MAX));
+            own.buckets.iter().zip(totals.buckets).for_each(|(bucket, count)| bucket.add(count));
+        }
+        self.errors.add(io.errors);
+        self.media_errors.add(io.media_errors);
+    }
+
     #[inline]
     pub fn record(&self, class: Class, bytes: u32, latency_ns: u64) {
         self.classes[class as usize].record(bytes.into(), latency_ns);

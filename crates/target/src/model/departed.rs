@@ -39,6 +39,13 @@ impl Departed {
         }
     }
 
+    /// Each host's totals, the one that left first at the front.
+    pub fn in_order(&self) -> Vec<(String, IoTotals)> {
+        let mut all: Vec<_> = self.hosts.iter().collect();
+        all.sort_by_key(|(_, (departure, _))| departure);
+        all.into_iter().map(|(host, (_, io))| (host.clone(), io.clone())).collect()
+    }
+
     pub fn totals(&self) -> BTreeMap<String, IoTotals> {
         self.hosts.iter().map(|(host, (_, io))| (host.clone(), io.clone())).collect()
     }

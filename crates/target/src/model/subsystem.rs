@@ -45,7 +45,7 @@ pub(crate) struct State {
     /// Each stays until its last queue has gone.
     pub controllers: BTreeMap<u16, Arc<Controller>>,
     pub departed: Departed,
-    last_controller_id: u16,
+    pub last_controller_id: u16,
 }
 
 impl Subsystem {

@@ -200,6 +200,11 @@ impl Cx<'_> {
         slot.lease.as_ref().map_or(Data::Buffers(&slot.data), Data::Lease)
     }
 
+    /// Whether a request that has its response could run again with no harm, as a Read can.
+    pub fn is_repeatable(&self, request: &Request) -> bool {
+        self.core.is_repeatable(request.id)
+    }
+
     /// Where to put what is fetched.
     #[inline]
     pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {

@@ -9,6 +9,7 @@ mod disks;
 mod features;
 mod fused;
 mod handlers;
+mod handover;
 mod identify;
 mod logs;
 mod protection;

@@ -63,6 +63,11 @@ impl Framing {
         self.digests
     }
 
+    /// The alignment that the peer asked for, as in [`Initialize::pda`].
+    pub fn peer_pda(self) -> u8 {
+        self.peer_pda
+    }
+
     /// Whether headers have digests.
     #[inline]
     pub fn header_digest(self) -> bool {

@@ -163,6 +163,13 @@ impl Reservations {
         self.sequence > old.sequence || self.version != old.version
     }
 
+    /// Becomes `other` if that is later. A state that could not be read stays so.
+    pub fn catch_up(&mut self, other: Self) {
+        if other.sequence > self.sequence && other.version == self.version {
+            *self = other;
+        }
+    }
+
     /// Zero if there is no reservation.
     pub fn rtype(&self) -> u8 {
         self.held.map_or(0, |held| held.rtype)

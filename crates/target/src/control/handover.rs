@@ -1,0 +1,268 @@
+//! Control calls that move a target's work to another.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use crate::group::{Arrival, Message, Order};
+use crate::handover::{Parcel, format, malformed};
+use crate::model::{Barrier, Controller, Notice, Port, Subsystem, lock};
+use crate::{Error, Target};
+
+/// By identifier.
+type Ports = BTreeMap<u16, Arc<Port>>;
+
+impl Target {
+    /// Describes every listener, with the sockets of those that can move.
+    pub fn save_ports(&self) -> Result<Parcel, Error> {
+        let save = || {
+            let (mut ports, mut descriptors) = (Vec::new(), Vec::new());
+            for (port, descriptor) in self.ask(0, Order::SavePorts)?? {
+                let (address, moves) = (port.address.to_string(), descriptor.is_some());
+                ports.push(format::Port { address, id: port.id, moves });
+                descriptors.extend(descriptor);
+            }
+            Parcel::pack(&ports, descriptors)
+        };
+        save().map_err(Error::system("pass the listeners on"))
+    }
+
+    /// Has [`listen`](Self::listen) take over the sockets and port identifiers of another target.
+    /// Returns the addresses that cannot be listened on until that one has shut down.
+    pub fn restore_ports(&self, parcel: Parcel) -> Result<Vec<longbus_wire::Address>, Error> {
+        let restore = || {
+            let (ports, mut fixed): (Vec<format::Port>, _) = (parcel.state()?, Vec::new());
+            let mut descriptors = parcel.descriptors.into_iter();
+            for format::Port { address, id, moves } in ports {
+                let address: longbus_wire::Address = address.parse().map_err(malformed)?;
+                let socket = moves.then(|| descriptors.next().ok_or_else(missing)).transpose()?;
+                fixed.extend((!moves).then(|| address.clone()));
+                lock(&self.shared.config).inherited.insert(address, (id, socket));
+            }
+            Ok(fixed)
+        };
+        restore().map_err(Error::system("take the listeners over"))
+    }
+
+    /// Stops accepting, reading and starting commands, and waits until those that have started
+    /// are done. It waits for no host. If a disk takes longer than `patience`, the target resumes.
+    ///
+    /// Calls that wait for connections to close may not return until [`resume`](Self::resume).
+    pub fn pause(&self, patience: Duration) -> Result<(), Error> {
+        self.shared.paused.store(true, Relaxed);
+        self.order_all(Order::Pause, patience)
+    }
+
+    /// Goes on serving after a pause, with what was saved or restored.
+    pub fn resume(&self) {
+        self.shared.paused.store(false, Relaxed);
+        self.shared.broadcast(|| Message::Handover(Order::Resume));
+    }
+
+    /// Takes a copy of a paused target's controllers, reservations and counters, and of the
+    /// connections that can move, with the commands that they have under way.
+    pub fn save(&self) -> Result<Parcel, Error> {
+        self.check_paused()?;
+        let save = || {
+            let (mut groups, mut descriptors) = (Vec::new(), Vec::new());
+            for answer in self.ask_all(|_, reply| Order::Save(reply))? {
+                let (group, sockets) = answer?;
+                groups.push(group);
+                descriptors.extend(sockets);
+            }
+            let admin_queues = groups.iter().flat_map(|one| &one.queues).filter(|it| it.qid == 0);
+            let moving = admin_queues.filter_map(|queue| queue.controller.as_ref()).collect();
+            let subsystems = self.all_subsystems().into_iter();
+            let target = format::Target {
+                uptime: self.shared.uptime(),
+                discovery_generation: lock(&self.shared.config).generation,
+                subsystems: subsystems.map(|(nqn, one)| (nqn, one.save(&moving))).collect(),
+                groups,
+            };
+            Parcel::pack(&target, descriptors)
+        };
+        save().map_err(Error::system("pass the connections on"))
+    }
+
+    /// Takes on what another target has [saved](Self::save). This one must be paused, have had no
+    /// connection, and have that one's ports and subsystems. It changes no disk and sends nothing
+    /// until it resumes. After an error it is good only for [`shutdown`](Self::shutdown).
+    pub fn restore(&self, parcel: Parcel) -> Result<(), Error> {
+        self.check_paused()?;
+        self.restore_all(parcel).map_err(Error::system("take the connections over"))
+    }
+
+    /// Makes sure that a saved target changes no disk again: it closes connections that are
+    /// writing straight into a disk's memory. If that takes longer than `patience`, it resumes.
+    pub fn release(&self, patience: Duration) -> Result<(), Error> {
+        self.check_paused()?;
+        self.order_all(Order::Release, patience)
+    }
+
+    fn restore_all(&self, parcel: Parcel) -> io::Result<()> {
+        let saved: format::Target = parcel.state()?;
+        let (subsystems, mut config) = (self.all_subsystems(), lock(&self.shared.config));
+        let ports: Ports = config.ports.values().map(|port| (port.id, port.clone())).collect();
+        config.generation = saved.discovery_generation;
+        drop(config);
+        *lock(&self.shared.earlier_uptime) = saved.uptime;
+        for (nqn, one) in saved.subsystems {
+            match subsystems.get(&nqn) {
+                Some(subsystem) => subsystem.restore(one, &ports)?,
+                None => return Err(malformed(format_args!("there is no subsystem {nqn:?}"))),
+            }
+        }
+        let count = self.shared.groups.len();
+        let clock = saved.groups.iter().map(|group| group.clock).max().unwrap_or_default();
+        let mut arrivals: Vec<Vec<Arrival>> = (0..count).map(|_| Vec::new()).collect();
+        let mut descriptors = parcel.descriptors.into_iter();
+        for (index, group) in saved.groups.into_iter().enumerate() {
+            for queue in group.queues {
+                let descriptor = descriptors.next().ok_or_else(missing)?;
+                let find = |(nqn, id): &(String, u16)| {
+                    subsystems.get(nqn)?.state().controllers.get(id).cloned()
+                };
+                // A queue whose controller has ended is left to be closed.
+                let controller = queue.controller.as_ref().and_then(find);
+                if controller.is_some() == queue.controller.is_some() {
+                    let port = port(&ports, queue.port)?;
+                    arrivals[index % count].push(Arrival { queue, port, controller, descriptor });
+                }
+            }
+        }
+        let order = |group: usize, reply| {
+            Order::Restore(std::mem::take(&mut arrivals[group]), clock, reply)
+        };
+        self.ask_all(order)?.into_iter().collect()
+    }
+
+    fn check_paused(&self) -> Result<(), Error> {
+        let paused = self.shared.paused.load(Relaxed);
+        paused.then_some(()).ok_or_else(|| Error::Invalid("the target is not paused".into()))
+    }
+
+    fn all_subsystems(&self) -> BTreeMap<String, Arc<Subsystem>> {
+        let mut all = lock(&self.shared.config).subsystems.clone();
+        all.insert(self.shared.discovery.nqn.clone(), self.shared.discovery.clone());
+        all
+    }
+
+    /// Waits for every group to carry out an order. If one cannot, the target resumes.
+    fn order_all(&self, order: fn(Barrier) -> Order, patience: Duration) -> Result<(), Error> {
+        let start = |done: &Barrier| {
+            self.shared.broadcast(|| Message::Handover(order(done.clone())));
+        };
+        if Barrier::wait_for(patience, start) {
+            return Ok(());
+        }
+        let (reply, answers) = mpsc::channel();
+        self.shared.broadcast(|| Message::Handover(Order::Blame(reply.clone())));
+        self.resume();
+        drop(reply);
+        let stuck: BTreeSet<_> =
+            std::iter::from_fn(|| answers.recv_timeout(patience).ok()).collect();
+        let stuck = Vec::from_iter(stuck).join(", ");
+        let place = if stuck.is_empty() { "an I/O thread" } else { &stuck };
+        Err(Error::Stuck(format!("commands were still under way in {place} after {patience:?}")))
+    }
+
+    fn ask<T>(&self, group: usize, order: impl FnOnce(mpsc::Sender<T>) -> Order) -> io::Result<T> {
+        let (reply, answer) = mpsc::channel();
+        self.shared.send(group, Message::Handover(order(reply)));
+        answer.recv().map_err(stopped)
+    }
+
+    /// The groups work side by side.
+    fn ask_all<T>(
+        &self,
+        mut order: impl FnMut(usize, mpsc::Sender<T>) -> Order,
+    ) -> io::Result<Vec<T>> {
+        let ask = |group| {
+            let (reply, answer) = mpsc::channel();
+            self.shared.send(group, Message::Handover(order(group, reply)));
+            answer
+        };
+        let answers: Vec<_> = (0..self.shared.groups.len()).map(ask).collect();
+        answers.iter().map(|answer| answer.recv().map_err(stopped)).collect()
+    }
+}
+
+impl Subsystem {
+    /// `moving` names the controllers whose admin queue moves. The rest count as having left.
+    fn save(&self, moving: &BTreeSet<&(String, u16)>) -> format::Subsystem {
+        let state = self.state();
+        let (mut controllers, mut departed) = (BTreeMap::new(), state.departed.in_order());
+        for (&id, controller) in &state.controllers {
+            if moving.contains(&(self.nqn.clone(), id)) && !controller.state().ended {
+                controllers.insert(id, controller.save());
+            } else {
+                departed.push((controller.host_nqn.clone(), controller.state().totals()));
+            }
+        }
+        let namespaces = state.namespaces.iter().map(|(&nsid, one)| {
+            let (size_bytes, io) = (one.size_bytes.load(Relaxed), one.totals().if_any());
+            let reservations = one.policy().reservations.clone();
+            (nsid, format::Namespace { uuid: one.uuid, size_bytes, reservations, io })
+        });
+        format::Subsystem {
+            last_controller_id: state.last_controller_id,
+            ana_changes: state.ana_changes,
+            unreachable: state.unreachable.clone(),
+            namespaces: namespaces.collect(),
+            controllers,
+            departed,
+        }
+    }
+
+    fn restore(self: &Arc<Self>, saved: format::Subsystem, ports: &Ports) -> io::Result<()> {
+        let mut state = self.state();
+        // Hosts hear of whatever is not as they last saw it.
+        let mut notices = Vec::from_iter(
+            (state.unreachable != saved.unreachable && self.ana_reporting).then_some(Notice::Ana),
+        );
+        let new = state.namespaces.keys().filter(|nsid| !saved.namespaces.contains_key(nsid));
+        notices.extend(new.map(|&nsid| Notice::Namespace(nsid)));
+        for (nsid, old) in saved.namespaces {
+            let namespace = state.namespaces.get(&nsid).filter(|found| found.uuid == old.uuid);
+            let namespace = namespace.ok_or_else(|| {
+                malformed(format_args!("{:?} lacks namespace {nsid}, {}", self.nqn, old.uuid))
+            })?;
+            let resized = namespace.size_bytes.load(Relaxed) != old.size_bytes;
+            notices.extend(resized.then_some(Notice::Namespace(nsid)));
+            old.io.inspect(|io| namespace.counters[0].start_from(io));
+            namespace.policy().reservations.catch_up(old.reservations);
+        }
+        state.last_controller_id = saved.last_controller_id.min(*self.controller_ids.end());
+        state.ana_changes = saved.ana_changes.wrapping_add((!notices.is_empty()).into());
+        for (id, one) in saved.controllers {
+            let controller = Controller::restore(id, self.clone(), port(ports, one.port)?, one);
+            for &notice in &notices {
+                let hidden = matches!(notice, Notice::Namespace(nsid)
+                    if !state.namespaces[&nsid].is_visible_to(&controller.host_nqn));
+                if !hidden {
+                    controller.note(notice);
+                }
+            }
+            state.controllers.insert(id, Arc::new(controller));
+        }
+        let state = &mut *state;
+        for (host, io) in &saved.departed {
+            state.departed.add(host, io, state.controllers.values().map(|it| &*it.host_nqn));
+        }
+        Ok(())
+    }
+}
+
+fn port(ports: &Ports, id: u16) -> io::Result<Arc<Port>> {
+    ports.get(&id).cloned().ok_or_else(|| malformed(format_args!("port {id} is not open")))
+}
+
+fn missing() -> io::Error {
+    malformed("a descriptor is missing")
+}
+
+fn stopped(_: mpsc::RecvError) -> io::Error {
+    io::Error::other("the target has stopped")
+}

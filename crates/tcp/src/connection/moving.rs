@@ -1,0 +1,59 @@
+//! Handing a connection to another target, and taking one over.
+
+use std::io;
+use std::net::TcpStream;
+
+use longbus_reactor::Interest;
+use longbus_target::transport::{Cx, Leaving, Moved, QueueId};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::Connection;
+use crate::options::Options;
+use crate::receive;
+use crate::send::Outbox;
+
+/// A stored format, under the version of the core's parcel.
+#[derive(Deserialize, Serialize)]
+struct Saved {
+    receiver: receive::Saved,
+    unsent: ByteBuf,
+}
+
+impl Connection {
+    /// `None` for TLS, whose keys and sequence numbers stay inside OpenSSL.
+    pub fn save(&self, cx: &Cx<'_>) -> io::Result<Option<Leaving>> {
+        if self.tls.is_some() {
+            return Ok(None);
+        }
+        let ((receiver, fetching), (unsent, repeated)) =
+            (self.receiver.save(), self.outbox.save(cx));
+        let mut leaving = Leaving::new(&self.socket, &Saved { receiver, unsent: unsent.into() })?;
+        (leaving.fetching, leaving.repeated) = (fetching, repeated);
+        Ok(Some(leaving))
+    }
+
+    pub fn restore(
+        cx: &Cx<'_>,
+        queue: QueueId,
+        moved: Moved,
+        options: Options,
+    ) -> io::Result<Self> {
+        let Saved { receiver, unsent } = moved.state()?;
+        let mut connection = Self::new(TcpStream::from(moved.descriptor), None, queue, options);
+        let framing = connection.receiver.restore(cx, receiver, moved.fetching)?;
+        (connection.blocked, connection.inherited_bytes) = (!unsent.is_empty(), unsent.len());
+        connection.outbox = Outbox::restore(framing.unwrap_or_default(), unsent.into_vec());
+        let interest = if connection.blocked { Interest::BOTH } else { Interest::READ };
+        cx.register(&connection.socket, queue.index(), interest)?;
+        Ok(connection)
+    }
+
+    /// Gives back the room that another target's unsent bytes took, once they are out.
+    pub fn forget_inherited(&mut self) {
+        if self.inherited_bytes > 0 && self.outbox.is_empty() {
+            self.inherited_bytes = 0;
+            self.outbox.shrink();
+        }
+    }
+}
