@@ -13,6 +13,7 @@ mod remote;
 mod rpc;
 mod serve;
 mod size;
+mod upgrade;
 
 use std::process::ExitCode;
 
@@ -32,6 +33,7 @@ enum Command {
     Status(monitor::status::Args),
     Top(monitor::top::Args),
     Reopen(monitor::reopen::Args),
+    Upgrade(upgrade::Args),
     Config(config::Args),
     Discover(discover::Args),
     Identify(identify::Args),
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Command::Status(args) => monitor::status::run(&args),
         Command::Top(args) => monitor::top::run(&args),
         Command::Reopen(args) => monitor::reopen::run(&args),
+        Command::Upgrade(args) => upgrade::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),

@@ -4,25 +4,29 @@ mod banner;
 pub mod cpus;
 mod effects;
 mod flags;
+pub mod handover;
 mod mdns;
 mod passthrough;
 mod server;
 mod state;
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use longbus_target::Options;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use self::effects::Effects;
+use self::effects::{Effects, Inherited};
 use self::flags::Flags;
+use self::handover::new::Predecessor;
+use self::handover::old::Estate;
 pub use self::server::{Current, Server};
 use self::state::{Saved, Store};
 use crate::config::file::{self, Loaded, TargetTable};
@@ -81,24 +85,51 @@ struct Source {
     target: TargetTable,
 }
 
+impl Source {
+    fn options(&self, args: &Args) -> Result<Options> {
+        let mut options = self.target.options()?;
+        if let Some(list) = &args.cpus {
+            options.cpus = cpus::parse(list)?;
+        }
+        Ok(options)
+    }
+}
+
+/// A target that serves its hosts, and the sockets that it does not answer on yet.
+pub struct Started {
+    server: Server,
+    source: Source,
+    control: Option<Socket>,
+    metrics: Option<TcpListener>,
+}
+
 pub fn run(args: &Args) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let mut hangups = Signals::new([SIGHUP]).context("cannot catch signals")?;
     let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot catch signals")?;
     raise_descriptor_limit();
-    let store = args.state_dir.as_deref().map(Store::open).transpose()?;
-    let control = control_socket(args)?;
-    let (server, source) = start(args, store)?;
-    let server = Arc::new(server);
-    warn_of_open_access(&server.current().model);
-    if let Some(address) = args.metrics.or(source.target.metrics) {
-        monitor::serve_metrics(address, server.clone())?;
+    let mut predecessor = Predecessor::find()?;
+    let Started { server, source, control, metrics } = match &mut predecessor {
+        Some(old) => old.take_over(args),
+        None => start(args)?,
+    };
+    let (server, metrics) = (Arc::new(server), metrics.map(Arc::new));
+    if let Some(listener) = &metrics {
+        monitor::serve_metrics(listener.clone(), server.clone())?;
     }
     if let Some(control) = &control {
         control.serve(server.clone())?;
     }
-    banner::print(&server, source.flags.nqn.as_deref(), args.json);
-    notify(NotifyState::Ready);
+    let shared = control.as_ref().map(Socket::share).transpose()?;
+    let estate = Estate { target: source.target.clone(), control: shared, metrics };
+    if let Some(old) = predecessor {
+        old.see_off(&server, estate);
+    } else {
+        server.succession.allow(estate);
+        warn_of_open_access(&server.current().model);
+        banner::print(&server, source.flags.nqn.as_deref(), args.json);
+        notify(NotifyState::Ready);
+    }
 
     let reloaded = server.clone();
     thread::spawn(move || {
@@ -111,14 +142,15 @@ pub fn run(args: &Args) -> Result<()> {
     });
 
     signals.forever().next();
-    tracing::info!("stopping: closing every connection and flushing every disk");
-    notify(NotifyState::Stopping);
     // A disk that never answers would hold the flush up for ever, so a second signal ends it.
     thread::spawn(move || {
         signals.forever().next();
         eprintln!("longbus: stopped before the disks were flushed");
         std::process::exit(1);
     });
+    server.succession.forbid();
+    tracing::info!("stopping: closing every connection and flushing every disk");
+    notify(NotifyState::Stopping);
     drop(control);
     Ok(server.shutdown()?)
 }
@@ -138,26 +170,27 @@ fn control_socket(args: &Args) -> Result<Option<Socket>> {
     Ok(args.control.as_deref().map(Socket::bind).transpose()?.or_else(default))
 }
 
-fn start(args: &Args, store: Option<Store>) -> Result<(Server, Source)> {
+fn start(args: &Args) -> Result<Started> {
+    let store = args.state_dir.as_deref().map(Store::open).transpose()?;
+    let control = control_socket(args)?;
     let saved = store.as_ref().map_or_else(Saved::default, |store| store.saved().clone());
     let flags = Flags::read(args, &saved.model)?;
     let is_flag = |one: &Object| flags.objects.iter().any(|flag| flag.key() == one.key());
     let from_file = |one: &Object| !is_flag(one) && !matches!(one, Object::Transport(_));
     let may_be_blank = !saved.declared.objects().any(from_file);
     let Loaded { model, target, .. } = load(args.config.as_ref(), may_be_blank)?;
-    let mut options = target.options()?;
-    if let Some(list) = &args.cpus {
-        options.cpus = cpus::parse(list)?;
-    }
     let declared = flags.add_to(model)?;
     // A declared port must open, as must everything on the command line.
     let ports = declared.objects().map(Object::key).filter(|key| matches!(key, Key::Listener(..)));
     let required: BTreeSet<_> = ports.chain(flags.objects.iter().map(Object::key)).collect();
     let is_silent = args.config.is_none() && flags.objects.is_empty();
     let declared = if is_silent { saved.declared.clone() } else { declared };
-    let effects = Effects::new(options, args.state_dir.clone())?;
+    let source = Source { flags, config: args.config.clone(), target };
+    let effects =
+        Effects::new(source.options(args)?, args.state_dir.clone(), Inherited::default())?;
     let server = Server::start(effects, store, &saved, declared, |key| required.contains(key))?;
-    Ok((server, Source { flags, config: args.config.clone(), target }))
+    let metrics = args.metrics.or(source.target.metrics).map(monitor::bind_metrics).transpose()?;
+    Ok(Started { server, source, control, metrics })
 }
 
 /// A blank file would remove every export, with its identifiers, and is seldom meant to.

@@ -33,25 +33,28 @@ enum Stage {
     Leaving,
 }
 
-/// Serves `page` at `/metrics`. The listener must be non-blocking.
-pub fn run(listener: &TcpListener, page: impl Fn() -> String) -> ! {
+/// Serves `page` at `/metrics`. The listener must be non-blocking. What `enter` returns is held
+/// while clients are dealt with.
+pub fn run<T>(listener: &TcpListener, enter: impl Fn() -> T, page: impl Fn() -> String) -> ! {
     let mut clients = Vec::new();
     loop {
-        if let Err(error) = turn(listener, &mut clients, &page) {
+        if let Err(error) = turn(listener, &mut clients, &enter, &page) {
             tracing::warn!("cannot take a metrics connection: {error}");
             thread::sleep(RETRY);
         }
     }
 }
 
-fn turn(
+fn turn<T>(
     listener: &TcpListener,
     clients: &mut Vec<Client>,
+    enter: &impl Fn() -> T,
     page: &impl Fn() -> String,
 ) -> io::Result<()> {
     let mut watched: Vec<_> = clients.iter().map(Client::watch).collect();
     watched.push(PollFd::new(listener, PollFlags::IN));
     retry_on_intr(|| poll(&mut watched, (!clients.is_empty()).then_some(&TICK)))?;
+    let _entered = enter();
     clients.retain_mut(|client| {
         let stays = client.advance(page).unwrap_or_else(|it| it.kind() == ErrorKind::WouldBlock);
         stays && client.since.elapsed() < PATIENCE
@@ -150,7 +153,7 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let address = listener.local_addr().unwrap();
-        thread::spawn(move || run(&listener, || "x".repeat(PAGE_BYTES)));
+        thread::spawn(move || run(&listener, || (), || "x".repeat(PAGE_BYTES)));
         let connect = |request: &str| {
             let mut stream = TcpStream::connect(address).unwrap();
             stream.set_read_timeout(Some(PATIENCE / 2)).unwrap();

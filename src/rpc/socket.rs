@@ -2,6 +2,7 @@
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -10,7 +11,9 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::Mode;
+use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
 
@@ -43,7 +46,7 @@ impl Socket {
     pub fn bind(path: &Path) -> Result<Self> {
         let bind = || -> Result<_> {
             remove_stale(path)?;
-            let flags = SocketFlags::CLOEXEC;
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
             // The file takes the socket's mode, so there is no moment when others could connect.
             rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
@@ -55,12 +58,22 @@ impl Socket {
         bind().with_context(|| format!("cannot make the control socket {}", path.display()))
     }
 
+    /// Another process's socket, as its [`share`](Self::share) gave it.
+    pub fn inherit(listener: OwnedFd, path: PathBuf, inode: u64) -> Self {
+        Self { listener: listener.into(), path, inode }
+    }
+
+    /// A copy of the socket, and the inode of its file.
+    pub fn share(&self) -> io::Result<(OwnedFd, u64)> {
+        Ok((self.listener.try_clone()?.into(), self.inode))
+    }
+
     pub fn serve(&self, server: Arc<Server>) -> Result<()> {
         let listener = self.listener.try_clone()?;
         thread::Builder::new().name("longbus-control".into()).spawn(move || {
             let clients = Arc::new(());
-            for stream in listener.incoming() {
-                if let Err(error) = stream.and_then(|stream| admit(stream, &server, &clients)) {
+            loop {
+                if let Err(error) = accept(&listener, &server, &clients) {
                     tracing::warn!("cannot take a control connection: {error}");
                     thread::sleep(ACCEPT_RETRY);
                 }
@@ -89,7 +102,14 @@ fn remove_stale(path: &Path) -> Result<()> {
     }
 }
 
-fn admit(stream: UnixStream, server: &Arc<Server>, clients: &Arc<()>) -> io::Result<()> {
+/// During an upgrade two processes have the listener, and only the one that serves may accept.
+fn accept(listener: &UnixListener, server: &Arc<Server>, clients: &Arc<()>) -> io::Result<()> {
+    retry_on_intr(|| poll(&mut [PollFd::new(listener, PollFlags::IN)], None))?;
+    let _entered = server.succession.enter();
+    let stream = match listener.accept() {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+        accepted => accepted?.0,
+    };
     if Arc::strong_count(clients) > MAX_CLIENTS {
         let message = format!("there are {MAX_CLIENTS} control connections already; close some");
         return send(&stream, &failure(None, INTERNAL_ERROR, message));
@@ -110,7 +130,12 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
         reader.set_limit(MAX_REQUEST_BYTES);
         match serde_json::Deserializer::from_reader(&mut reader).into_iter().next() {
             None => return Ok(()),
-            Some(Ok(request)) => answer(server, request).map_or(Ok(()), |r| send(stream, &r))?,
+            Some(Ok(request)) => {
+                drop(server.succession.enter());
+                let sent = answer(server, request).map_or(Ok(()), |reply| send(stream, &reply));
+                server.succession.exit_if_replaced();
+                sent?;
+            }
             Some(Err(error)) => break error,
         }
     };

@@ -20,11 +20,20 @@ use crate::config::{Disk, Error, Host, Key, Limits, Listener, Namespace, Object,
 use crate::config::{Storage, transports};
 
 pub struct Effects {
-    pub target: Target,
+    pub target: Arc<Target>,
     pub options: Options,
     state_dir: Option<PathBuf>,
     disks: Mutex<BTreeMap<String, OpenDisk>>,
     ports: Mutex<Ports>,
+    inherited: Mutex<Inherited>,
+}
+
+/// What an earlier process had open, until its object starts here.
+#[derive(Default)]
+pub struct Inherited {
+    pub disks: BTreeMap<String, Arc<dyn Backend>>,
+    /// The address that was bound, by the one that was asked for.
+    pub ports: BTreeMap<Address, Address>,
 }
 
 #[derive(Clone)]
@@ -73,10 +82,21 @@ impl Drop for Opened<'_> {
 }
 
 impl Effects {
-    pub fn new(options: Options, state_dir: Option<PathBuf>) -> Result<Self, Error> {
-        let target = Target::start(&options)?;
+    pub fn new(
+        options: Options,
+        state_dir: Option<PathBuf>,
+        inherited: Inherited,
+    ) -> Result<Self, Error> {
+        let (target, inherited) = (Arc::new(Target::start(&options)?), Mutex::new(inherited));
         transports::register(&target)?;
-        Ok(Self { target, options, state_dir, disks: Mutex::default(), ports: Mutex::default() })
+        Ok(Self {
+            target,
+            options,
+            state_dir,
+            disks: Mutex::default(),
+            ports: Mutex::default(),
+            inherited,
+        })
     }
 
     /// Starts an object, and fills in the identifiers that it was given.
@@ -85,7 +105,8 @@ impl Effects {
         match object {
             Object::Transport(one) => target.create_transport(&one.name, &json!(one.settings))?,
             Object::Disk(disk) => {
-                let backend = open(disk)?;
+                let inherited = lock(&self.inherited).disks.remove(&disk.name);
+                let backend = inherited.map_or_else(|| open(disk), Ok)?;
                 disk.uuid.get_or_insert_with(|| backend.info().uuid);
                 let open = OpenDisk { backend, definition: disk.clone() };
                 lock(&self.disks).insert(disk.name.clone(), open);
@@ -179,6 +200,16 @@ impl Effects {
     /// Describes a disk, unless it is offline.
     pub fn disk_info(&self, name: &str) -> Option<Info> {
         self.disk(name).ok().map(|disk| disk.backend.info())
+    }
+
+    /// Every open disk, by name.
+    pub fn backends(&self) -> Vec<(String, Arc<dyn Backend>)> {
+        lock(&self.disks).iter().map(|(name, open)| (name.clone(), open.backend.clone())).collect()
+    }
+
+    /// Each open port's address as it was asked for, and as it was bound.
+    pub fn open_addresses(&self) -> Vec<(Address, Address)> {
+        lock(&self.ports).open.iter().map(|(at, port)| (at.clone(), port.bound.clone())).collect()
     }
 
     /// A listener's address, with the port that the kernel chose if it asked for port 0.
@@ -280,7 +311,9 @@ impl Effects {
             port.users += 1;
             return Ok(None);
         }
-        let (bound, paused) = self.target.listen_paused(address, &json!(settings))?;
+        let inherited = lock(&self.inherited).ports.remove(address);
+        let (bound, paused) =
+            self.target.listen_paused(inherited.as_ref().unwrap_or(address), &json!(settings))?;
         ports.open.insert(address.clone(), Port { bound, settings: settings.clone(), users: 1 });
         ports.announce();
         Ok(Some(paused))
@@ -305,13 +338,17 @@ pub fn open(disk: &Disk) -> Result<Arc<dyn Backend>, Error> {
     Ok(match &disk.storage {
         Storage::Memory(size) => Arc::new(MemoryDisk::new(disk.room_for(*size), disk.block_bytes)?),
         Storage::Null(size) => Arc::new(NullDisk::new(disk.room_for(*size), disk.block_bytes)?),
-        Storage::File { path, read_only, direct, uring: _ } => {
-            let mut options = FileOptions::default();
-            options.block_bytes = disk.block_bytes;
-            (options.read_only, options.direct) = (*read_only, *direct);
-            Arc::new(FileDisk::open(path, &options)?)
-        }
+        Storage::File { path, .. } => Arc::new(FileDisk::open(path, &file_options(disk))?),
     })
+}
+
+pub fn file_options(disk: &Disk) -> FileOptions {
+    let mut options = FileOptions::default();
+    options.block_bytes = disk.block_bytes;
+    if let Storage::File { read_only, direct, .. } = disk.storage {
+        (options.read_only, options.direct) = (read_only, direct);
+    }
+    options
 }
 
 fn rate_limits(Limits { commands, bytes, read_bytes, write_bytes }: Limits) -> RateLimits {

@@ -4,18 +4,21 @@
 //! the objects that it touches, so that only changes to those same objects wait for it.
 
 mod faults;
+mod succession;
 
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::effects::Effects;
+use super::handover::old::Succession;
 use super::lock;
 use super::state::{Record, Saved, Store};
 use crate::config::{Command, Error, ErrorKind, Key, Model, Namespace, Object, Step, Storage};
 
 pub struct Server {
     pub effects: Effects,
+    pub succession: Succession,
     current: Mutex<Current>,
     settled: Condvar,
     store: Option<Mutex<Store>>,
@@ -30,7 +33,10 @@ pub struct Current {
     pub offline: BTreeMap<Key, Error>,
     /// What changes under way are doing.
     busy: BTreeMap<Key, Busy>,
-    stopping: bool,
+    /// An upgrade is under way, and changes wait for its outcome.
+    held: bool,
+    /// Why no change will be made again.
+    refusal: Option<&'static str>,
 }
 
 struct Busy {
@@ -99,14 +105,25 @@ impl Server {
         required: impl Fn(&Key) -> bool,
     ) -> Result<Self, Error> {
         let goal = saved.model.edited(&saved.declared, &declared)?;
-        let server = Self {
-            effects,
-            current: Mutex::default(),
-            settled: Condvar::new(),
-            store: store.map(Mutex::new),
-            declared: Mutex::new(declared),
-        };
-        let mut change = server.reserve(|current| Ok(current.model.steps_to(&goal, [])))?;
+        let server = Self::new(effects, store, declared);
+        server.start_all(&goal, required, || server.save_all())?;
+        Ok(server)
+    }
+
+    fn new(effects: Effects, store: Option<Store>, declared: Model) -> Self {
+        let (succession, current, settled) = Default::default();
+        let (store, declared) = (store.map(Mutex::new), Mutex::new(declared));
+        Self { effects, succession, current, settled, store, declared }
+    }
+
+    /// Starts every object, and has the ports accept once `save` has succeeded.
+    fn start_all(
+        &self,
+        goal: &Model,
+        required: impl Fn(&Key) -> bool,
+        save: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut change = self.reserve(|current| Ok(current.model.steps_to(goal, [])))?;
         // Hosts wait in the ports' queues until all is there and saved: one that was refused by a
         // half-started target would not try again. A port that fails here fails again in its turn.
         let mut ports = None;
@@ -114,33 +131,33 @@ impl Server {
             change.steps.partition_point(|step| !matches!(step.key, Key::Listener(..) | Key::Mdns));
         for at in 0..change.steps.len() {
             if at == first_port {
-                ports = Some(server.effects.open_ports(&change.steps).0);
+                ports = Some(self.effects.open_ports(&change.steps).0);
             }
             let step = &mut change.steps[at];
-            if let Err(error) = server.start_object(step) {
+            if let Err(error) = self.start_object(step) {
                 if required(&step.key) || error.kind == ErrorKind::System(io::ErrorKind::AddrInUse)
                 {
                     return Err(error);
                 }
-                server.take_offline(step, error);
+                self.take_offline(step, error);
             }
         }
-        if let Some(store) = &server.store {
-            lock(store).replace(server.saved()).map_err(unsaved)?;
-        }
+        save()?;
         drop((ports, change));
-        Ok(server)
+        Ok(())
+    }
+
+    /// Writes the state folder afresh.
+    pub fn save_all(&self) -> Result<(), Error> {
+        let Some(store) = &self.store else { return Ok(()) };
+        let declared = lock(&self.declared).clone();
+        let model = self.current().model.clone();
+        lock(store).replace(Saved { model, declared }).map_err(unsaved)
     }
 
     /// The model. Hold it briefly, and wait for nothing meanwhile.
     pub fn current(&self) -> MutexGuard<'_, Current> {
         lock(&self.current)
-    }
-
-    /// All that another process needs to serve the same.
-    pub fn saved(&self) -> Saved {
-        let declared = lock(&self.declared).clone();
-        Saved { model: self.current().model.clone(), declared }
     }
 
     /// Carries out the command that `plan` makes, and returns its key once it is in force and
@@ -296,7 +313,7 @@ impl Server {
 
     /// Takes no more changes, closes every connection and flushes every disk.
     pub fn shutdown(&self) -> Result<(), Error> {
-        self.current().stopping = true;
+        self.current().refusal = Some("the server is stopping");
         self.effects.stop(&Object::Mdns)?;
         Ok(self.effects.target.shutdown()?)
     }
@@ -307,11 +324,11 @@ impl Server {
     ) -> Result<Reserved<'_>, Error> {
         let mut current = self.current();
         let steps = loop {
-            if current.stopping {
-                return Err(Error::new(ErrorKind::Unsaved, "the server is stopping"));
+            if let Some(reason) = current.refusal {
+                return Err(Error::new(ErrorKind::Unsaved, reason));
             }
             let steps = plan(&current)?;
-            if !current.must_wait(&steps) {
+            if !current.held && !current.must_wait(&steps) {
                 break steps;
             }
             current = self.settled.wait(current).unwrap_or_else(PoisonError::into_inner);

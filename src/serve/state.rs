@@ -114,11 +114,11 @@ impl Store {
             }
             locked => locked.with_context(failed)?,
         }
-        Self::read(folder, path)
+        Self::inherit(folder, path)
     }
 
     /// Reads a folder that `folder` holds the lock of.
-    fn read(folder: File, path: &Path) -> Result<Self> {
+    pub fn inherit(folder: File, path: &Path) -> Result<Self> {
         let path = path.join(NAME);
         let saved = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Saved::default(),
@@ -131,6 +131,10 @@ impl Store {
             })?,
         };
         Ok(Self { folder, path, saved, open: None, rewrite_at_bytes: 0 })
+    }
+
+    pub fn folder(&self) -> &File {
+        &self.folder
     }
 
     pub fn saved(&self) -> &Saved {

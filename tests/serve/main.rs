@@ -6,6 +6,7 @@ mod monitor;
 mod network;
 mod process;
 mod rdma;
+mod upgrade;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -38,9 +39,13 @@ impl Folder {
 
     /// Starts `serve` with the words of `line`, on a free port unless they name one.
     fn spawn(&self, line: &str) -> Server {
+        self.spawn_with(Command::new(env!("CARGO_BIN_EXE_longbus")), line)
+    }
+
+    fn spawn_with(&self, mut longbus: Command, line: &str) -> Server {
         let listen = if line.contains("--listen") { "" } else { ANY_PORT };
         let log = tempfile::NamedTempFile::new_in(&self.0).unwrap();
-        let mut child = Command::new(env!("CARGO_BIN_EXE_longbus"))
+        let mut child = longbus
             .args(shlex::split(&format!("serve {line} {listen}")).unwrap())
             .current_dir(&self.0)
             .env("XDG_RUNTIME_DIR", self.0.path())

@@ -1,0 +1,151 @@
+//! A new process that fails, at each step, leaves the old one serving.
+
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::{env, fs, process, thread};
+
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde_json::json;
+
+use super::{LONGBUS, NQN, under_load};
+use crate::{Folder, eventually};
+
+const SPACE: usize = rustix::cmsg_space!(ScmRights(253));
+
+/// One message, with at most one batch of descriptors.
+struct Frame {
+    bytes: Vec<u8>,
+    /// Where the parcel starts.
+    parcel: usize,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Frame {
+    fn read(mut from: &UnixStream) -> Self {
+        let mut header = [[0; 8]; 4];
+        from.read_exact(header.as_flattened_mut()).unwrap();
+        let [_, json, parcel, count] = header.map(usize::from_le_bytes);
+        let mut bytes = [header.as_flattened(), &vec![0; json + parcel]].concat();
+        from.read_exact(&mut bytes[32..]).unwrap();
+        let (mut space, mut descriptors) = ([MaybeUninit::uninit(); SPACE], Vec::new());
+        let mut rights = RecvAncillaryBuffer::new(&mut space);
+        if count > 0 {
+            let flags = RecvFlags::CMSG_CLOEXEC;
+            recvmsg(from, &mut [IoSliceMut::new(&mut [0])], &mut rights, flags).unwrap();
+            let Some(RecvAncillaryMessage::ScmRights(batch)) = rights.drain().next() else {
+                panic!()
+            };
+            descriptors.extend(batch);
+        }
+        Self { bytes, parcel: 32 + json, descriptors }
+    }
+
+    fn send_descriptors(&self, to: &UnixStream) {
+        let batch: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); SPACE];
+        let mut rights = SendAncillaryBuffer::new(&mut space);
+        rights.push(SendAncillaryMessage::ScmRights(&batch));
+        // A process that has refused the bytes is gone.
+        if !batch.is_empty() {
+            let _ = sendmsg(to, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+/// Stands between the old process and a real new one, and does `mischief` at `step`. There are
+/// three steps to each of the offer, the answer, the state and the confirmation: before it, in the
+/// middle of it, and before its descriptors.
+fn relay(mischief: &str, step: usize) -> ! {
+    let old = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().unwrap());
+    let (new, theirs) = UnixStream::pair().unwrap();
+    let words = env::var("RELAYED_WORDS").unwrap();
+    let mut command = Command::new(LONGBUS);
+    let mut child = command.args(words.split(' ')).stdin(OwnedFd::from(theirs)).spawn().unwrap();
+    drop(command);
+    let mut steps = 0..;
+    let mut is_due = || {
+        let due = steps.next() == Some(step);
+        match mischief {
+            "kill" if due => {
+                drop(child.kill().and_then(|()| child.wait()).map(|_| process::exit(9)))
+            }
+            "hang" if due => loop {
+                thread::park();
+            },
+            _ => {}
+        }
+        due
+    };
+    for (from, mut to) in [(&old, &new), (&new, &old)].into_iter().cycle() {
+        let mut frame = Frame::read(from);
+        match (is_due(), mischief) {
+            (true, "frame") => frame.bytes[0] = 2,
+            (true, "parcel") => frame.bytes[frame.parcel] = 2,
+            _ => {}
+        }
+        for half in frame.bytes.chunks(frame.bytes.len().div_ceil(2)) {
+            let _ = to.write_all(half);
+            is_due();
+        }
+        frame.send_descriptors(to);
+    }
+    unreachable!("it ends by being killed");
+}
+
+#[test]
+fn a_new_process_that_dies_hangs_or_cannot_read_changes_nothing() {
+    if let Ok(plan) = env::var("RELAY") {
+        let (mischief, step) = plan.split_once(' ').unwrap();
+        relay(mischief, step.parse().unwrap());
+    }
+    let folder = Folder::new();
+    let server = folder.serve("disk.img mem:1M --state-dir state");
+    let (test, name) = (env::current_exe().unwrap(), thread::current().name().unwrap().to_owned());
+    let (test, script) = (test.to_str().unwrap(), folder.path("script"));
+    let mut cases = vec![
+        ("exit 3".to_owned(), 60_000, "ended (exit status: 3)"),
+        ("exec sleep 60".to_owned(), 200, "did not answer in time"),
+    ];
+    let kills = (0..9).map(|step| (format!("kill {step}"), "the new process"));
+    let others = [
+        ("hang 7", "did not answer in time"),
+        ("frame 0", "the hand-over has format version 2"),
+        ("frame 6", "the hand-over has format version 2"),
+        ("parcel 0", "cannot take the listeners over: it has format version 2"),
+        ("parcel 6", "cannot take the connections over: it has format version 2"),
+    ];
+    for (plan, cause) in kills.chain(others.map(|(plan, cause)| (plan.to_owned(), cause))) {
+        let line =
+            format!("RELAY='{plan}' RELAYED_WORDS=\"$*\" exec '{test}' --exact {name} >/dev/null");
+        cases.push((line, 60_000, cause));
+    }
+    // A shell that is written while another thread forks can be busy, so the script only reads one.
+    fs::write(&script, "#!/bin/sh\n. ./line\n").unwrap();
+    fs::set_permissions(&script, fs::Permissions::from_mode(0o700)).unwrap();
+    eventually(|| Command::new(&script).current_dir(&folder.0).output().is_ok());
+
+    let mut heir = None;
+    under_load(&server, |progress| {
+        let fail = |params, cause: &str| {
+            let reply = folder.rpc("longbus_upgrade", params);
+            assert!(reply["error"]["message"].to_string().contains(cause), "{cause}: {reply}");
+            assert_eq!(folder.status()["pid"], server.child.id());
+            progress();
+        };
+        fail(json!({ "binary": "/no/such/binary" }), "cannot start");
+        for (line, timeout_ms, cause) in cases {
+            fs::write(folder.path("line"), line).unwrap();
+            fail(json!({ "binary": script, "timeout_ms": timeout_ms }), cause);
+        }
+        assert!(folder.refusal("disk.img").contains("is locked"));
+        assert!(folder.refusal("--state-dir state").contains("in use by another"));
+        assert_eq!(folder.rpc("nvmf_create_subsystem", json!({ "nqn": NQN }))["result"], true);
+        heir = Some(folder.upgrade());
+        progress();
+    });
+}
