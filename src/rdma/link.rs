@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use clap::ValueEnum;
 use longbus_verbs::{
-    Completion, CompletionQueue, Connection, ConnectionRequest, Device, Domain, Error, Filter,
-    Listener, Options, Parameters, Payload, Progress, Provider, QueuePair, RemoteSlice, Transport,
+    Completion, CompletionQueue, Connection, ConnectionRequest, Device, Domain, EngineLink, Error,
+    Filter, Listener, Options, Parameters, Payload, Progress, Provider, QueuePair, RemoteSlice,
+    Transport,
 };
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -49,6 +50,8 @@ enum Choice {
     Auto,
     Hardware,
     Engine,
+    /// The engine, on AF_XDP
+    Frames,
 }
 
 pub fn provider_name(provider: Provider) -> &'static str {
@@ -61,8 +64,11 @@ impl Endpoint {
         options.provider = match self.provider {
             Choice::Auto => None,
             Choice::Hardware => Some(Provider::Hardware),
-            Choice::Engine => Some(Provider::Engine),
+            Choice::Engine | Choice::Frames => Some(Provider::Engine),
         };
+        if let Choice::Frames = self.provider {
+            options.engine.link = EngineLink::Frames;
+        }
         options.source = self.source;
         options.traffic_class = self.traffic_class;
         options.engine.progress = progress;
