@@ -13,7 +13,7 @@
 pub mod ana;
 mod error;
 pub mod file;
-mod import;
+pub mod import;
 mod integrity;
 pub mod keys;
 mod model;

@@ -3,6 +3,8 @@
 mod config;
 mod discover;
 mod frames;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod identify;
 mod key;
 mod manual;

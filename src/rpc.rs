@@ -62,7 +62,7 @@ pub fn method(name: &str) -> Option<Method> {
 }
 
 /// Answers a request or a batch. Notifications get no answer.
-fn answer(server: &Server, request: Value) -> Option<Value> {
+pub fn answer(server: &Server, request: Value) -> Option<Value> {
     match request {
         Value::Array(batch) if !batch.is_empty() => {
             let replies: Vec<_> = batch.into_iter().filter_map(|one| single(server, one)).collect();

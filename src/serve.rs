@@ -2,13 +2,13 @@
 
 mod banner;
 pub mod cpus;
-mod effects;
+pub mod effects;
 mod flags;
 pub mod handover;
 mod mdns;
 mod passthrough;
 mod server;
-mod state;
+pub mod state;
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};

@@ -14,11 +14,11 @@ use super::{Error, file};
 
 /// What did not reach the model.
 #[derive(Default)]
-struct Report {
+pub struct Report {
     /// Tuning, and services that are not NVMe over Fabrics.
     skipped: Vec<String>,
     /// Exports, or parts of them.
-    lost: Vec<String>,
+    pub lost: Vec<String>,
 }
 
 impl Report {
@@ -31,19 +31,8 @@ pub fn run(path: &Path, json: bool) -> Result<()> {
     let name = path.display();
     let saved: Value = serde_json::from_str(&read_text(path)?)
         .with_context(|| format!("{name} is not JSON that nvmetcli or SPDK saved"))?;
-    let mut report = Report::default();
-    let model = match saved["subsystems"].as_array() {
-        Some(all) if all.iter().any(|one| one.get("subsystem").is_some()) => {
-            spdk::read(all, &mut report)
-        }
-        Some(all) if all.iter().all(|one| one.get("nqn").is_some()) => {
-            nvmetcli::read(&saved, &mut report)
-        }
-        _ => bail!("{name} has no list of \"subsystems\" as nvmetcli and SPDK save it"),
-    };
-    let toml = file::to_toml(&model)?;
-    report.note("the result", file::parse(&toml, Path::new("TOML")).map(drop));
-    let Report { skipped, lost } = report;
+    let (toml, Report { skipped, lost }) =
+        convert(&saved).with_context(|| format!("cannot import {name}"))?;
     let plain = |text: &String| text.replace(char::is_control, " ");
     skipped.iter().for_each(|what| eprintln!("longbus: skipped {}", plain(what)));
     lost.iter().for_each(|what| eprintln!("longbus: cannot import {}", plain(what)));
@@ -53,6 +42,23 @@ pub fn run(path: &Path, json: bool) -> Result<()> {
     }
     ensure!(lost.is_empty(), "{} part(s) of the exports in {name} were left out", lost.len());
     Ok(())
+}
+
+/// Returns the TOML, and what it lacks.
+pub fn convert(saved: &Value) -> Result<(String, Report)> {
+    let mut report = Report::default();
+    let model = match saved["subsystems"].as_array() {
+        Some(all) if all.iter().any(|one| one.get("subsystem").is_some()) => {
+            spdk::read(all, &mut report)
+        }
+        Some(all) if all.iter().all(|one| one.get("nqn").is_some()) => {
+            nvmetcli::read(saved, &mut report)
+        }
+        _ => bail!("it has no list of \"subsystems\" as nvmetcli and SPDK save it"),
+    };
+    let toml = file::to_toml(&model)?;
+    report.note("the result", file::parse(&toml, Path::new("TOML")).map(drop));
+    Ok((toml, report))
 }
 
 /// The elements of a list that may be absent.

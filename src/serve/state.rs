@@ -197,7 +197,7 @@ fn line(record: &Record) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-fn parse(bytes: &[u8]) -> Result<Saved> {
+pub fn parse(bytes: &[u8]) -> Result<Saved> {
     let (header, rest) = bytes.split_at_checked(HEADER_BYTES).unwrap_or((bytes, &[]));
     let header: Header = serde_json::from_slice(header).context("its header is damaged")?;
     ensure!(
