@@ -19,6 +19,7 @@ pub mod keys;
 mod model;
 mod object;
 mod plan;
+mod rbd;
 pub mod transports;
 pub mod value;
 
@@ -35,6 +36,7 @@ pub use self::object::{
     Transport,
 };
 pub use self::plan::Step;
+pub use self::rbd::{CephSettings, Rbd};
 
 /// Check a configuration file, or make one from another target's.
 #[derive(Debug, clap::Args)]

@@ -12,6 +12,7 @@ mod nvmf;
 mod nvmf_views;
 mod params;
 pub mod paths;
+mod rbd;
 pub mod socket;
 mod tuning;
 
@@ -46,6 +47,7 @@ fn methods() -> impl Iterator<Item = &'static (&'static str, Method)> {
     let tables = [
         bdev::METHODS,
         bdev_views::METHODS,
+        rbd::METHODS,
         framework::METHODS,
         keyring::METHODS,
         longbus::METHODS,

@@ -1,6 +1,7 @@
 //! `longbus serve`: runs a target until it is told to stop.
 
 mod banner;
+mod ceph;
 pub mod cpus;
 pub mod effects;
 mod flags;
@@ -37,8 +38,9 @@ use crate::rpc::socket::{self, Socket};
 /// Serve files, block devices or memory as NVMe disks.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A file or block device, mem:SIZE or null:SIZE; then any of ,uuid=U ,block=512|4096 ,ro
-    /// ,direct. Each becomes a namespace [default without --config or --state-dir: mem:1G]
+    /// A file or block device, mem:SIZE, null:SIZE or rbd:POOL/IMAGE; then any of ,uuid=U
+    /// ,block=512|4096 ,ro ,direct and for Ceph ,user=NAME ,keyring=FILE ,conf=FILE.
+    /// Each becomes a namespace [default without --config or --state-dir: mem:1G]
     #[arg(value_name = "EXPORT")]
     exports: Vec<String>,
     /// Where to listen; can be repeated [default for exports: tcp://127.0.0.1:4420]
@@ -131,6 +133,7 @@ pub fn run(args: &Args) -> Result<()> {
         notify(NotifyState::Ready);
     }
 
+    ceph::retry_silent_images(&server);
     let reloaded = server.clone();
     thread::spawn(move || {
         for _ in hangups.forever() {
@@ -138,6 +141,7 @@ pub fn run(args: &Args) -> Result<()> {
                 Ok(count) => tracing::info!("reloaded: {count} object(s) changed"),
                 Err(error) => tracing::error!("not reloaded, and nothing changed: {error:#}"),
             }
+            ceph::retry_silent_images(&reloaded);
         }
     });
 

@@ -154,10 +154,12 @@ impl Reader<'_> {
         default_listen: &[Spanned<Short<Listen>>],
     ) -> Result<(), Error> {
         let (place, nqn) = (self.place(&table.nqn.span()), table.nqn.into_inner());
+        let in_ceph =
+            table.namespace.iter().any(|it| it.get_ref().disk.get_ref().0.rbd().is_some());
         let mut subsystem = Subsystem {
             nqn: nqn.clone(),
             allow_any_host: table.allow_any_host,
-            ana_reporting: table.ana_reporting,
+            ana_reporting: table.ana_reporting.unwrap_or(in_ceph),
             disable_fused: table.fused == Some(false),
             ..Subsystem::default()
         };
@@ -219,7 +221,8 @@ impl Reader<'_> {
 
     fn namespace(&mut self, nqn: &str, nsid: u32, table: NamespaceTable) -> Result<(), Error> {
         let place = self.place(&table.disk.span());
-        let mut storage = table.disk.into_inner().0.with_access(table.read_only, table.direct)?;
+        let storage = table.disk.into_inner().0.with_access(table.read_only, table.direct)?;
+        let mut storage = storage.with_ceph(table.ceph, |path| self.beside(path))?;
         if let Storage::File { path, read_only, .. } = &mut storage {
             *path = self.beside(path)?;
             let repeated = self.loaded.files.insert(path.clone(), place);

@@ -194,6 +194,13 @@ impl Model {
                 )));
             }
         }
+        if let Object::Namespace(Namespace { disk, reservation_file: Some(_), .. }) = object
+            && self.disk(disk)?.storage.rbd().is_some()
+        {
+            return Err(Error::invalid(
+                "the reservations of an rbd: disk are kept in Ceph; leave their file out",
+            ));
+        }
         self.check_ana(object)?;
         let key = object.key();
         for thing in object.exclusive() {

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use longbus_target::{SubsystemOptions, Target};
@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::ana::Ana;
 use super::keys::{Dhchap, KeyFile, KeyFiles};
 use super::value::{Hex, is_default, text};
-use super::{Error, Passthrough, Protection, transports};
+use super::{CephSettings, Error, Passthrough, Protection, Rbd, transports};
 use crate::size;
 
 /// Options that a transport reads for itself.
@@ -235,6 +235,12 @@ impl Disk {
                 "passthrough goes around the page cache; name an NVMe device and set direct"
                     .to_owned()
             }
+            Storage::Rbd(_) if self.protection.is_some() => {
+                "protection is not supported on rbd: disks; leave it out".to_owned()
+            }
+            Storage::Rbd(ref rbd) => {
+                return rbd.options(*block_bytes).check().map_err(Error::invalid);
+            }
             Storage::Memory(0) | Storage::Null(0) => {
                 format!("the disk's size is zero; make it at least {block_bytes} bytes")
             }
@@ -266,6 +272,7 @@ pub enum Storage {
         /// It was made by `bdev_uring_create`, and is listed so. Both kinds work alike.
         uring: bool,
     },
+    Rbd(Rbd),
 }
 
 impl Storage {
@@ -277,6 +284,10 @@ impl Storage {
     pub fn with_access(mut self, read_only: bool, direct: bool) -> Result<Self, Error> {
         match &mut self {
             Self::File { read_only: r, direct: d, .. } => (*r, *d) = (read_only, direct),
+            Self::Rbd(_) if direct => {
+                return Err(Error::invalid("rbd: disks are never cached; leave direct out"));
+            }
+            Self::Rbd(rbd) => rbd.read_only = read_only,
             _ if read_only || direct => {
                 return Err(Error::invalid(
                     "ro and direct are for files and block devices; leave them out",
@@ -285,6 +296,24 @@ impl Storage {
             _ => {}
         }
         Ok(self)
+    }
+
+    /// Sets how an image's cluster is reached, and refuses that for other storage.
+    pub fn with_ceph(
+        mut self,
+        settings: CephSettings,
+        absolute: impl Fn(&Path) -> Result<PathBuf, Error>,
+    ) -> Result<Self, Error> {
+        match &mut self {
+            Self::Rbd(rbd) => rbd.configure(settings, absolute)?,
+            _ if settings.is_empty() => {}
+            _ => return Err(Error::invalid("Ceph's settings are for rbd: disks; leave them out")),
+        }
+        Ok(self)
+    }
+
+    pub fn rbd(&self) -> Option<&Rbd> {
+        if let Self::Rbd(rbd) = self { Some(rbd) } else { None }
     }
 }
 
@@ -297,8 +326,10 @@ impl FromStr for Storage {
         match kind.to_ascii_lowercase().as_str() {
             "mem" => size(rest).map(Self::Memory),
             "null" => size(rest).map(Self::Null),
-            "rbd" => Err(Error::invalid("rbd: disks are not supported; map the image first")),
-            _ if text.is_empty() => Err(Error::invalid("name a file, mem:SIZE or null:SIZE")),
+            "rbd" => Rbd::named(rest).map(Self::Rbd),
+            _ if text.is_empty() => {
+                Err(Error::invalid("name a file, mem:SIZE, null:SIZE or rbd:POOL/IMAGE"))
+            }
             _ => Ok(Self::file(text)),
         }
     }
@@ -314,6 +345,7 @@ impl Display for Storage {
             Self::Memory(bytes) => write!(f, "mem:{}", exact(*bytes)),
             Self::Null(bytes) => write!(f, "null:{}", exact(*bytes)),
             Self::File { path, .. } => path.display().fmt(f),
+            Self::Rbd(rbd) => write!(f, "rbd:{}", rbd.image),
         }
     }
 }

@@ -32,6 +32,7 @@ pub fn module(storage: &Storage) -> &'static str {
     match storage {
         Storage::Memory(_) => "malloc",
         Storage::Null(_) => "null",
+        Storage::Rbd(_) => "rbd",
         Storage::File { uring: false, .. } => "aio",
         Storage::File { uring: true, .. } => "uring",
     }
@@ -80,7 +81,7 @@ fn create_file(params: &mut Params, uring: bool) -> Result<Command, Error> {
     create(params, Disk { block_bytes, ..Disk::new(name, storage) })
 }
 
-fn create(params: &mut Params, disk: Disk) -> Result<Command, Error> {
+pub fn create(params: &mut Params, disk: Disk) -> Result<Command, Error> {
     let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
     let (protection, passthrough) = (protection(params)?, params.optional("passthrough")?);
     Ok(Command::Add(Object::Disk(Disk { uuid, protection, passthrough, ..disk })))
@@ -123,13 +124,13 @@ pub fn describe_integrity(disk: &Disk, object: &mut Value) {
     }
 }
 
-fn product(count: u64, unit: u64) -> Result<u64, Error> {
+pub fn product(count: u64, unit: u64) -> Result<u64, Error> {
     let large = || Error::invalid(format!("{count} times {unit} bytes is too large"));
     count.checked_mul(unit).ok_or_else(large)
 }
 
 /// The disk that the call names, which must be of the method's kind.
-fn named(current: &Current, params: &mut Params, kind: &str) -> Result<Disk, Error> {
+pub fn named(current: &Current, params: &mut Params, kind: &str) -> Result<Disk, Error> {
     let disk = current.model.disk(&params.required::<String>("name")?)?;
     match module(&disk.storage) {
         actual if actual == kind => Ok(disk.clone()),
@@ -140,7 +141,7 @@ fn named(current: &Current, params: &mut Params, kind: &str) -> Result<Disk, Err
     }
 }
 
-fn delete(current: &Current, params: &mut Params, kind: &str) -> Result<Command, Error> {
+pub fn delete(current: &Current, params: &mut Params, kind: &str) -> Result<Command, Error> {
     Ok(Command::Remove(Key::Disk(named(current, params, kind)?.name)))
 }
 

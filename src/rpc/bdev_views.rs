@@ -65,6 +65,12 @@ fn describe(server: &Server, current: &Current, disk: &Disk) -> Value {
     let (product, driver) = match &disk.storage {
         Storage::Memory(_) => ("Malloc disk", json!({})),
         Storage::Null(_) => ("Null disk", json!({})),
+        Storage::Rbd(rbd) => {
+            let mut driver = json!({});
+            super::rbd::describe(rbd, &mut driver["rbd"]);
+            io_types["compare_and_write"] = json!(writable);
+            ("Ceph Rbd Disk", driver)
+        }
         Storage::File { path, read_only, direct, uring } => (
             if *uring { "URING bdev" } else { "AIO disk" },
             json!({ module(&disk.storage): {

@@ -132,6 +132,7 @@ fn disk_calls(disk: &Disk) -> Vec<(String, Value)> {
         Storage::Memory(bytes) | Storage::Null(bytes) => {
             params["num_blocks"] = json!(bytes / u64::from(*block_bytes));
         }
+        Storage::Rbd(rbd) => super::rbd::describe(rbd, &mut params),
         Storage::File { path, read_only, direct, .. } => {
             params["filename"] = json!(path.to_string_lossy());
             params["readonly"] = json!(read_only.then_some(true));

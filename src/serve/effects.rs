@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use longbus_block::{Backend, FileDisk, FileOptions, FileRecord, Info, MemoryDisk, NullDisk};
+use longbus_rbd::RbdDisk;
 use longbus_target::{NamespaceOptions, Options, Paused, Protection, RateLimits, Target};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
@@ -197,6 +199,17 @@ impl Effects {
         Ok(())
     }
 
+    /// Grows shared storage, which tells its namespace itself.
+    pub fn grow(&self, disk: &str, size_bytes: u64) -> Result<(), Error> {
+        Ok(self.disk(disk)?.backend.rescan(Some(size_bytes))?)
+    }
+
+    /// Tells the other servers of every shared disk that this process is ending.
+    pub fn leave_shared_disks(&self) {
+        let shared: Vec<_> = self.backends().iter().filter_map(|(_, it)| it.sharing()).collect();
+        thread::scope(|scope| shared.iter().for_each(|disk| drop(scope.spawn(|| disk.leave()))));
+    }
+
     /// Describes a disk, unless it is offline.
     pub fn disk_info(&self, name: &str) -> Option<Info> {
         self.disk(name).ok().map(|disk| disk.backend.info())
@@ -339,6 +352,7 @@ pub fn open(disk: &Disk) -> Result<Arc<dyn Backend>, Error> {
         Storage::Memory(size) => Arc::new(MemoryDisk::new(disk.room_for(*size), disk.block_bytes)?),
         Storage::Null(size) => Arc::new(NullDisk::new(disk.room_for(*size), disk.block_bytes)?),
         Storage::File { path, .. } => Arc::new(FileDisk::open(path, &file_options(disk))?),
+        Storage::Rbd(rbd) => Arc::new(RbdDisk::open(&rbd.image, &rbd.options(disk.block_bytes))?),
     })
 }
 

@@ -8,8 +8,8 @@ use uuid::Uuid;
 
 use super::{Args, effects};
 use crate::config::file::DEFAULT_LISTEN;
+use crate::config::{CephSettings, Error, Settings, Transport};
 use crate::config::{Disk, Host, Listener, Model, Namespace, Object, Storage, Subsystem};
-use crate::config::{Settings, Transport};
 use crate::size;
 
 const DEFAULT_EXPORT: &str = "mem:1G";
@@ -76,7 +76,8 @@ impl Flags {
 
 fn subsystem(nqn: &str, hosts: &[String], disks: Vec<Disk>) -> Vec<Object> {
     let (nqn, allow_any_host) = (|| nqn.to_owned(), hosts.is_empty());
-    let subsystem = Subsystem { nqn: nqn(), allow_any_host, ..Subsystem::default() };
+    let ana_reporting = disks.iter().any(|disk| disk.storage.rbd().is_some());
+    let subsystem = Subsystem { nqn: nqn(), allow_any_host, ana_reporting, ..Subsystem::default() };
     let mut objects = vec![Object::Subsystem(subsystem)];
     objects.extend(
         hosts.iter().map(|host| {
@@ -106,8 +107,9 @@ fn default_nqn(disk: &mut Disk, saved: &Model) -> Result<String> {
 fn export(name: String, text: &str) -> Result<Disk> {
     let mut parts = text.split(',');
     let mut disk = Disk::new(name, parts.next().unwrap_or_default().parse()?);
-    let (mut read_only, mut direct) = (false, false);
-    for option in parts.map(|option| option.trim().to_ascii_lowercase()) {
+    let (mut read_only, mut direct, mut ceph) = (false, false, CephSettings::new());
+    for given in parts.map(str::trim) {
+        let option = given.to_ascii_lowercase();
         match option.split_once('=') {
             None if option == "ro" => read_only = true,
             None if option == "direct" => direct = true,
@@ -122,10 +124,18 @@ fn export(name: String, text: &str) -> Result<Disk> {
                 let bad = |_| anyhow!("{value:?} is not a UUID; `uuidgen` makes one");
                 disk.uuid = Some(value.parse().map_err(bad)?);
             }
-            _ => bail!("{option:?} is not an option; use uuid=U, block=512|4096, ro or direct"),
+            Some((name @ ("user" | "keyring" | "conf"), _)) => {
+                ceph.insert(name.to_owned(), given[name.len() + 1..].to_owned());
+            }
+            _ => bail!(
+                "{option:?} is not an option; use uuid=U, block=512|4096, ro or direct, or for Ceph \
+                 user=NAME, keyring=FILE or conf=FILE"
+            ),
         }
     }
     disk.storage = disk.storage.with_access(read_only, direct)?;
+    disk.storage =
+        disk.storage.with_ceph(ceph, |path| path::absolute(path).map_err(Error::invalid))?;
     if let Storage::File { path, .. } = &mut disk.storage {
         *path = path::absolute(&path)?;
     }

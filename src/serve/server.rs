@@ -315,7 +315,9 @@ impl Server {
     pub fn shutdown(&self) -> Result<(), Error> {
         self.current().refusal = Some("the server is stopping");
         self.effects.stop(&Object::Mdns)?;
-        Ok(self.effects.target.shutdown()?)
+        let stopped = self.effects.target.shutdown();
+        self.effects.leave_shared_disks();
+        Ok(stopped?)
     }
 
     fn reserve(

@@ -9,7 +9,7 @@ use longbus_memory::Lease;
 use uuid::Uuid;
 
 use crate::open_error::keep_size;
-use crate::{Completion, Error, Io, Op, OpenError};
+use crate::{Completion, Error, Io, Op, OpenError, Sharing};
 
 /// What hosts and operators are told about a backend.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,9 @@ pub struct Info {
     pub volatile_cache: bool,
     /// Offsets and lengths need not be whole blocks after all.
     pub byte_addressable: bool,
+    /// It has [`OpKind::CompareAndWrite`](crate::OpKind::CompareAndWrite), for ranges that do not
+    /// cross a multiple of this.
+    pub compare_and_write_boundary_bytes: Option<u64>,
     /// Data has been lost. Commands, or at least flushes, fail so until the disk is opened anew.
     pub fault: Option<Error>,
 }
@@ -47,6 +50,7 @@ impl Info {
             read_only: false,
             volatile_cache: true,
             byte_addressable: false,
+            compare_and_write_boundary_bytes: None,
             fault: None,
         }
     }
@@ -71,6 +75,11 @@ pub trait Backend: Debug + Send + Sync {
     /// What another process needs copies of to inherit the disk. With none, it opens it anew.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
+    }
+
+    /// What it has in common with other servers, if they may serve it too.
+    fn sharing(&self) -> Option<Arc<dyn Sharing>> {
+        None
     }
 }
 

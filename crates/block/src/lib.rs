@@ -48,6 +48,7 @@ mod open_error;
 mod page_map;
 mod record;
 mod room;
+mod sharing;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
@@ -57,5 +58,6 @@ pub use memory::MemoryDisk;
 pub use null::NullDisk;
 pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;
-pub use record::{FileRecord, Record, Watcher};
+pub use record::{FileRecord, Record};
 pub use room::memory_limit_bytes;
+pub use sharing::{Event, Sharing, Watcher};

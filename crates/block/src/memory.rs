@@ -233,6 +233,7 @@ impl Blocking for Pages {
                 self.write(range.start, &op.data);
             }
             OpKind::Flush => {}
+            OpKind::CompareAndWrite => return Err(Error::NotAtomic),
             OpKind::WriteZeroes | OpKind::Deallocate => self.discard(range)?,
         }
         Ok(())

@@ -17,6 +17,9 @@ pub enum OpKind {
     WriteZeroes,
     /// Makes the range read as zeros, freeing its space where the storage can.
     Deallocate,
+    /// Stores the second half of `data` if the range holds the first, atomically. It is for
+    /// backends that [say that they have it](crate::Info::compare_and_write_boundary_bytes).
+    CompareAndWrite,
 }
 
 /// A request to a backend. It owns its buffers until it completes.
@@ -31,7 +34,7 @@ pub struct Op {
     pub offset_bytes: u64,
     /// The length of the range: for reads and writes, that of `data`. Zero for a flush.
     pub len_bytes: u64,
-    /// Page-aligned buffers for a read or write. Other kinds return it untouched.
+    /// Page-aligned buffers for a read, write or comparison. Other kinds return it untouched.
     pub data: Buffers,
 }
 
@@ -81,6 +84,15 @@ pub enum Error {
     /// later operation fails too.
     #[error("the file has shrunk, so part of the disk is lost")]
     Shrunk,
+    /// A compare-and-write found other data, and wrote nothing.
+    #[error("the range holds other data")]
+    Mismatch,
+    /// A compare-and-write of this range could not be atomic, and did nothing.
+    #[error("the range cannot be compared and written atomically")]
+    NotAtomic,
+    /// Shared storage no longer obeys this server. Part of a change may have been made before that.
+    #[error("the storage has shut this server out")]
+    ShutOut,
     /// The operating system gave this error number.
     #[error("{}", std::io::Error::from_raw_os_error(*.0))]
     Os(i32),

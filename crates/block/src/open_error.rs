@@ -16,7 +16,8 @@ pub struct OpenError {
 }
 
 impl OpenError {
-    pub(crate) fn new(
+    /// For backends of other crates.
+    pub fn new(
         kind: ErrorKind,
         object: impl Display,
         cause: impl Display,

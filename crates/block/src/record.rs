@@ -8,9 +8,6 @@ use std::path::{Path, PathBuf};
 /// Far more than the reservations of every host that a namespace can have.
 const MAX_RECORD_BYTES: u64 = 1 << 20;
 
-/// Called with the new contents of a shared [`Record`].
-pub type Watcher = Box<dyn Fn(&[u8]) + Send + Sync>;
-
 /// A small durable value. Its methods may wait, so they are never called on an I/O thread.
 pub trait Record: Debug + Send + Sync {
     /// The contents, empty if there have been none.
@@ -18,18 +15,7 @@ pub trait Record: Debug + Send + Sync {
 
     /// Atomically and durably replaces the contents by what `change` makes of them, unless that is
     /// `None`. `change` may be called again. One caller in this process updates at a time.
-    ///
-    /// A shared record returns once every other server's watcher has returned, or that server can
-    /// no longer write to the disk.
     fn update(&self, change: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>) -> io::Result<()>;
-
-    /// Whether other servers change it too.
-    fn is_shared(&self) -> bool {
-        false
-    }
-
-    /// Has `watcher` called whenever another server has changed a shared record, or may have.
-    fn watch(&self, _watcher: Watcher) {}
 }
 
 /// A record in a file of its own, which is replaced by renaming.

@@ -4,6 +4,7 @@
 //! for anything, and none is taken for an I/O command that succeeds, past the first on a thread.
 
 mod ana;
+mod claims;
 mod controller;
 mod counters;
 mod departed;
@@ -12,6 +13,7 @@ mod namespace;
 pub(crate) mod protection;
 pub(crate) mod reservation;
 mod rights;
+mod served;
 mod subsystem;
 mod throttle;
 
@@ -34,6 +36,7 @@ pub use self::counters::{CommandTotals, IoTotals};
 pub(crate) use self::locks::RangeLocks;
 pub(crate) use self::namespace::{Namespace, Policy};
 pub(crate) use self::rights::{Need, Rights};
+pub(crate) use self::served::{Place, Served};
 pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};
 pub use self::throttle::RateLimits;
 pub(crate) use self::throttle::Throttle;
@@ -161,6 +164,22 @@ impl Shared {
                 self.send(admin.group, Message::Notify(admin.queue));
             }
         }
+    }
+
+    /// Ends the `chosen` controllers, and waits until nothing of theirs is in flight.
+    pub fn disconnect(
+        &self,
+        subsystem: &Subsystem,
+        reason: &str,
+        chosen: impl Fn(&Controller) -> bool,
+    ) {
+        Barrier::wait(|barrier| {
+            for controller in subsystem.controllers().iter().filter(|one| chosen(one)) {
+                let (host, id, nqn) = (&controller.host_nqn, controller.id, &subsystem.nqn);
+                tracing::info!("dropped controller {id} of host {host:?} in {nqn:?}: {reason}");
+                controller.end(self, Some(barrier));
+            }
+        });
     }
 
     pub fn discovery_changed(&self) {

@@ -86,7 +86,7 @@ pub struct SubsystemOptions {
     /// For admin commands that no namespace's handler takes.
     pub handlers: Handlers,
     /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
-    /// one subsystem together need ranges that do not overlap.
+    /// one subsystem together need ranges that do not overlap, unless they share a backend.
     pub controller_ids: Option<RangeInclusive<u16>>,
 }
 
@@ -114,5 +114,6 @@ pub struct NamespaceOptions {
     /// For commands that the core is not to execute itself.
     pub handlers: Handlers,
     /// Where reservations are kept. Without it, hosts cannot make them persist through power loss.
+    /// A backend that is shared keeps them itself.
     pub reservation_record: Option<Arc<dyn Record>>,
 }

@@ -111,6 +111,7 @@ statuses! {
     APPLICATION_TAG_CHECK_ERROR = 0x283, "end-to-end application tag check error";
     REFERENCE_TAG_CHECK_ERROR = 0x284, "end-to-end reference tag check error";
     COMPARE_FAILURE = 0x285, "compare failure";
+    INTERNAL_PATH_ERROR = 0x300, "internal path error";
     PATH_INACCESSIBLE = 0x302, "the namespace is inaccessible on this path";
 }
 
@@ -144,6 +145,7 @@ impl Status {
                 | Self::ABORTED_SQ_DELETION
                 | Self::TRANSIENT_TRANSPORT_ERROR
                 | Self::NAMESPACE_NOT_READY
+                | Self::INTERNAL_PATH_ERROR
                 | Self::PATH_INACCESSIBLE
         )
     }

@@ -180,7 +180,7 @@ layout! {
         pub ncap: U64,
         /// Blocks allocated.
         pub nuse: U64,
-        /// Bit 4: `npwg` to `nows` are valid.
+        /// Bit 1: `nabsn` and `nabspf` are valid. Bit 4: `npwg` to `nows` are.
         pub nsfeat: u8,
         /// Number of formats, counted from zero.
         pub nlbaf: u8,
@@ -199,7 +199,13 @@ layout! {
         reserved32: [u8; 1],
         /// Bits 2:0: 1 if deallocated blocks read as zeros. Bit 3: Write Zeroes can deallocate.
         pub dlfeat: u8,
-        reserved34: [u8; 30],
+        reserved34: [u8; 6],
+        /// A command that crosses a multiple of this many blocks, counted from zero, is not atomic.
+        pub nabsn: U16,
+        reserved42: [u8; 2],
+        /// The same, when power fails.
+        pub nabspf: U16,
+        reserved46: [u8; 18],
         /// Preferred write granularity in blocks, counted from zero like the next four.
         pub npwg: U16,
         /// Preferred write alignment.

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use crate::config::ana::State;
 use crate::config::keys::Dhchap;
 use crate::config::value::{Hex, Short, Size, is_default, text};
-use crate::config::{Error, Passthrough, Protection, Referral, Settings, Storage};
+use crate::config::{CephSettings, Error, Passthrough, Protection, Referral, Settings, Storage};
 use crate::serve::cpus;
 
 #[derive(Default, Deserialize, Serialize)]
@@ -100,8 +100,8 @@ pub struct SubsystemTable {
     pub max_namespaces: Option<Spanned<u32>>,
     pub min_cntlid: Option<Spanned<u16>>,
     pub max_cntlid: Option<Spanned<u16>>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub ana_reporting: bool,
+    /// By default, whether it has a disk in Ceph.
+    pub ana_reporting: Option<bool>,
     pub fused: Option<bool>,
     pub listen: Option<Vec<Spanned<Short<Listen>>>>,
     #[serde(default)]
@@ -123,6 +123,8 @@ pub struct NamespaceTable {
     pub read_only: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub direct: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ceph: CephSettings,
     pub uuid: Option<Uuid>,
     pub nguid: Option<Hex<16>>,
     pub eui64: Option<Hex<8>>,

@@ -9,7 +9,9 @@ use super::tables::{
 };
 use crate::config::keys::{Dhchap, KeyFile};
 use crate::config::value::{Short, Size};
-use crate::config::{Error, Host, Key, Listener, Model, Namespace, Object, Storage, Subsystem};
+use crate::config::{
+    Error, Host, Key, Listener, Model, Namespace, Object, Rbd, Storage, Subsystem,
+};
 
 /// Disks that no namespace serves are left out.
 pub fn to_toml(model: &Model) -> Result<String, Error> {
@@ -55,13 +57,15 @@ fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Err
         max_cntlid,
     } = subsystem.clone();
     let namespaces = model.namespaces(&nqn).map(|one| namespace(model, one).map(bare));
+    let is_rbd = |one: &Namespace| model.disk(&one.disk).is_ok_and(|it| it.storage.rbd().is_some());
+    let in_ceph = model.namespaces(&nqn).any(is_rbd);
     Ok(SubsystemTable {
         serial: serial.map(bare),
         model: name.map(bare),
         max_namespaces: max_namespaces.map(bare),
         min_cntlid: min_cntlid.map(bare),
         max_cntlid: max_cntlid.map(bare),
-        ana_reporting,
+        ana_reporting: (ana_reporting != in_ceph).then_some(ana_reporting),
         fused: disable_fused.then_some(false),
         listen: Some(listen(model, &nqn)),
         allow_any_host,
@@ -102,8 +106,12 @@ fn namespace(model: &Model, namespace: &Namespace) -> Result<NamespaceTable, Err
         disk: bare(DiskText(disk.storage.clone())),
         name: (name != default_disk_name(&subsystem, nsid)).then_some(name),
         block_size: (disk.block_bytes != 512).then_some(BlockSize(disk.block_bytes)),
-        read_only: matches!(disk.storage, Storage::File { read_only: true, .. }),
+        read_only: matches!(
+            disk.storage,
+            Storage::File { read_only: true, .. } | Storage::Rbd(Rbd { read_only: true, .. })
+        ),
         direct: matches!(disk.storage, Storage::File { direct: true, .. }),
+        ceph: disk.storage.rbd().map(|rbd| rbd.ceph.clone()).unwrap_or_default(),
         uuid: uuid.or(disk.uuid),
         nguid,
         eui64,

@@ -111,6 +111,7 @@ pub fn upgrade(server: &Server, binary: &Path, patience: Duration) -> Result<Rep
     held.refuse("the server has been upgraded; send the call again");
     mem::forget::<(_, MutexGuard<'_, _>)>((door, estate));
     let offline = heir.finish(server).unwrap_or_else(|error| vec![format!("{error:#}")]);
+    server.effects.leave_shared_disks();
     ensure!(heir.is_alive(), "the new process took over and then ended; start the server again");
     mem::forget(heir);
     Ok(Report { pid, version, pause_us, closed_connections, offline })

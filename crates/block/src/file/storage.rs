@@ -312,6 +312,7 @@ impl Blocking for Storage {
                 self.write_bounced(range_of(op), |at, bytes| op.data.read_at(at, bytes))
             }
             OpKind::Flush => self.flush(),
+            OpKind::CompareAndWrite => Err(Error::NotAtomic),
             OpKind::WriteZeroes | OpKind::Deallocate => self.zero(op),
         };
         self.release(op);

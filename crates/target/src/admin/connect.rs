@@ -16,6 +16,8 @@ use crate::transport::{QueueId, RequestId};
 /// How long a Connect waits for an earlier queue with its identifier to go: the host may have
 /// closed that one just before, on another thread.
 const REUSE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a Connect waits for controller identifiers to be claimed from other servers.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
 /// In the result of a refusal: the offset is in the data, not in the command.
 const IN_DATA: usize = 1 << 16;
 
@@ -39,7 +41,7 @@ impl Core {
     pub(super) fn connect(&mut self, id: RequestId) -> Result<Reply, Status> {
         let slot = &self.slots[id];
         let (queue_id, connect, mut data) =
-            (slot.queue, slot.command.into(), ConnectData::default());
+            (slot.queue, Connect::from(slot.command), ConnectData::default());
         if self.queue(queue_id).controller.is_some() {
             return Err(Status::COMMAND_SEQUENCE_ERROR);
         }
@@ -47,6 +49,7 @@ impl Core {
             return Err(Status::DATA_SGL_LENGTH_INVALID);
         }
         slot.data.read_at(0, data.as_mut_bytes());
+        let patience = if connect.qid == 0 { CLAIM_PATIENCE } else { REUSE_PATIENCE };
         let refused = match self.join(queue_id, &connect, &data) {
             Ok(Some(controller)) => {
                 let (now, cntlid) = (self.clock.now(), controller.id);
@@ -62,10 +65,14 @@ impl Core {
                 }
                 return Ok(Reply::Value(u64::from(cntlid) | demand));
             }
-            Ok(None) if !self.clock.has_passed(slot.since, REUSE_PATIENCE) => {
+            Ok(None) if !self.clock.has_passed(slot.since, patience) => {
                 self.block(id);
                 return Ok(Reply::Later);
             }
+            Ok(None) if connect.qid == 0 => refusal(
+                Status::CONNECT_CONTROLLER_BUSY,
+                "no controller identifier could be claimed",
+            ),
             Ok(None) => refusal(Status::COMMAND_SEQUENCE_ERROR, "that queue exists already"),
             Err(refused) => refused,
         };
@@ -76,7 +83,7 @@ impl Core {
         Err(refused.status)
     }
 
-    /// Puts a queue into its controller. Returns `None` if its identifier is taken.
+    /// Puts a queue into its controller. Returns `None` if it has to wait for an identifier.
     fn join(
         &self,
         queue: QueueId,
@@ -127,10 +134,14 @@ impl Core {
                 return Err(no_controller("it asks for a static controller"));
             }
             let busy = refusal(Status::CONNECT_CONTROLLER_BUSY, "no controller identifier is free");
-            let (id, host) = (
-                state.free_controller_id(&subsystem.controller_ids).ok_or(busy)?,
-                host_nqn.to_owned(),
-            );
+            let id = state.free_controller_id(&subsystem.controller_ids);
+            if subsystem.lacks_claims(&state) {
+                subsystem.review_claims(&mut state);
+            }
+            if id.is_none() && state.claims.working {
+                return Ok(None);
+            }
+            let (id, host) = (id.ok_or(busy)?, host_nqn.to_owned());
             let controller =
                 Controller::new(id, subsystem.clone(), port.clone(), host, data.hostid);
             controller.state().keep_alive_ms = connect.kato.get();

@@ -132,6 +132,12 @@ fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identif
     id.ncap = id.nsze;
     id.nuse.set(controller.path_to(namespace).map_or(0, |()| namespace.blocks()));
     id.nsfeat = PREFERRED_SIZES;
+    if let Some(bytes) = info.compare_and_write_boundary_bytes {
+        const ATOMIC_BOUNDARIES: u8 = 1 << 1;
+        let blocks = (bytes / u64::from(info.block_bytes)).saturating_sub(1);
+        id.nabsn.set(blocks.try_into().unwrap_or(u16::MAX));
+        (id.nabspf, id.nsfeat) = (id.nabsn, id.nsfeat | ATOMIC_BOUNDARIES);
+    }
     id.nmic = SHARED;
     id.dlfeat = READS_ZEROS_AND_DEAC;
     let blocks = (info.physical_block_bytes / info.block_bytes).saturating_sub(1);

@@ -247,6 +247,7 @@ impl Subsystem {
             }
             state.controllers.insert(id, Arc::new(controller));
         }
+        self.review_claims(&mut state);
         let state = &mut *state;
         for (host, io) in &saved.departed {
             state.departed.add(host, io, state.controllers.values().map(|it| &*it.host_nqn));

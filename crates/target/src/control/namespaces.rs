@@ -1,15 +1,15 @@
 //! Control calls about namespaces.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 
 use longbus_block::{Backend, Info};
+use uuid::Uuid;
 
 use super::subsystems::{check_name, vetoed};
-use crate::model::reservation::{self, Keeper};
+use crate::model::reservation::{Keeper, Reservations};
 use crate::model::{
-    Barrier, Counters, Namespace, Notice, Policy, RangeLocks, Subsystem, Throttle, lock,
+    Counters, Namespace, Notice, Place, Policy, RangeLocks, Served, Throttle, lock,
 };
 use crate::{Error, NamespaceOptions, RateLimits, Target};
 
@@ -39,9 +39,10 @@ impl Target {
             self.subsystem(nqn)?;
             protection.label(&backend, &info)?;
         }
-        let record = options.reservation_record.clone().filter(|_| !options.disable_reservations);
-        let (keeper, reservations) = Keeper::open(record, uuid)
-            .map_err(Error::system(&format!("read the reservations of {}", info.description)))?;
+        let place = Arc::<Mutex<Place>>::default();
+        let mut being_added = lock(&place);
+        backend.sharing().inspect(|sharing| sharing.watch(Place::watcher(place.clone())));
+        let (keeper, reservations) = open_reservations(&*backend, options, uuid)?;
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
         let mut state = subsystem.state();
@@ -65,7 +66,7 @@ impl Target {
             info,
             orphans: 0.into(),
             locks: RangeLocks::default(),
-            reservations: (!options.disable_reservations).then(|| Arc::new(keeper)),
+            reservations: keeper,
             counters: self.shared.groups.iter().map(|_| Counters::default()).collect(),
             throttle: Throttle::default(),
             policy: Policy {
@@ -86,9 +87,12 @@ impl Target {
         }
         let namespace = Arc::new(namespace);
         state.insert_namespace(namespace.clone());
+        subsystem.review_claims(&mut state);
         drop((state, config));
-        reservation::follow(&self.shared, &subsystem, &namespace);
-        self.namespace_changed(&subsystem, &namespace);
+        let served = Served { shared: self.shared.clone(), subsystem, namespace };
+        *being_added = Place::of(&served);
+        drop(being_added);
+        served.announce();
         Ok(nsid)
     }
 
@@ -97,26 +101,25 @@ impl Target {
         let subsystem = self.subsystem(nqn)?;
         let namespace = subsystem.state().remove_namespace(nsid);
         let namespace = namespace.ok_or_else(|| no_namespace(nqn, nsid))?;
-        self.namespace_changed(&subsystem, &namespace);
-        self.retire(nqn, vec![namespace]);
+        subsystem.review_claims(&mut subsystem.state());
+        let served = Served { shared: self.shared.clone(), subsystem, namespace };
+        served.announce();
+        self.retire(nqn, vec![served.namespace]);
         Ok(())
     }
 
     /// Takes a namespace's size from its backend again, tells hosts of a change, and returns it.
     pub fn resize_namespace(&self, nqn: &str, nsid: u32) -> Result<u64, Error> {
-        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
-        let info = namespace.backend.info();
+        let served = self.served(nqn, nsid)?;
+        let info = served.namespace.backend.info();
         check_geometry(&info)?;
-        if namespace.size_bytes.swap(info.size_bytes, Ordering::Relaxed) != info.size_bytes {
-            self.shared.refresh(std::slice::from_ref(&namespace));
-            self.namespace_changed(&subsystem, &namespace);
-        }
+        served.resize(info.size_bytes);
         Ok(info.size_bytes)
     }
 
     /// Limits the rate of a namespace's I/O. Commands over the limit wait.
     pub fn set_limits(&self, nqn: &str, nsid: u32, limits: RateLimits) -> Result<(), Error> {
-        self.namespace(nqn, nsid)?.1.throttle.set(limits);
+        self.served(nqn, nsid)?.namespace.throttle.set(limits);
         Ok(())
     }
 
@@ -129,7 +132,7 @@ impl Target {
         hosts: &BTreeSet<String>,
     ) -> Result<(), Error> {
         hosts.iter().try_for_each(|host| check_name("host", host))?;
-        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
+        let Served { subsystem, namespace, .. } = self.served(nqn, nsid)?;
         let old =
             namespace.policy().hosts.as_mut().map(|old| std::mem::replace(old, hosts.clone()));
         let old = old.ok_or_else(|| {
@@ -148,32 +151,13 @@ impl Target {
     /// Says whether a namespace's storage can be reached. While it cannot, its ANA group is
     /// inaccessible on every listener. This does not wait for the commands that are stuck there.
     pub fn set_reachable(&self, nqn: &str, nsid: u32, reachable: bool) -> Result<(), Error> {
-        let (subsystem, namespace) = self.namespace(nqn, nsid)?;
-        let (mut state, key) = (subsystem.state(), (namespace.ana_group, nsid));
-        let changed =
-            if reachable { state.unreachable.remove(&key) } else { state.unreachable.insert(key) };
-        drop(state);
-        if changed && subsystem.ana_reporting {
-            let namespaces = subsystem.ana_changed();
-            // Hosts that are told of a working path must find it so. Nothing is held up then.
-            match reachable {
-                true => self.shared.refresh(&namespaces),
-                false => self.shared.start_refresh(&namespaces, &Barrier::new(|| ())),
-            }
-            self.shared.announce(&subsystem, Notice::Ana, |_| true);
-        }
-        Ok(())
+        self.served(nqn, nsid).map(|served| served.set_reachable(reachable))
     }
 
-    fn namespace(&self, nqn: &str, nsid: u32) -> Result<(Arc<Subsystem>, Arc<Namespace>), Error> {
+    fn served(&self, nqn: &str, nsid: u32) -> Result<Served, Error> {
         let subsystem = self.subsystem(nqn)?;
         let namespace = subsystem.namespace(nsid).ok_or_else(|| no_namespace(nqn, nsid))?;
-        Ok((subsystem, namespace))
-    }
-
-    fn namespace_changed(&self, subsystem: &Subsystem, namespace: &Namespace) {
-        let notice = Notice::Namespace(namespace.nsid);
-        self.shared.announce(subsystem, notice, |to| namespace.is_visible_to(&to.host_nqn));
+        Ok(Served { shared: self.shared.clone(), subsystem, namespace })
     }
 
     /// Waits until no poll group uses namespaces that their subsystem no longer has.
@@ -189,6 +173,20 @@ impl Target {
             }
         }
     }
+}
+
+fn open_reservations(
+    backend: &dyn Backend,
+    options: &NamespaceOptions,
+    uuid: Uuid,
+) -> Result<(Option<Arc<Keeper>>, Reservations), Error> {
+    if options.disable_reservations {
+        return Ok((None, Reservations::new(uuid)));
+    }
+    let action = format!("read the reservations of {}", backend.info().description);
+    let (keeper, reservations) = Keeper::open(backend, options.reservation_record.clone(), uuid)
+        .map_err(Error::system(&action))?;
+    Ok((Some(Arc::new(keeper)), reservations))
 }
 
 fn no_namespace(nqn: &str, nsid: u32) -> Error {

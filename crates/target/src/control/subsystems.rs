@@ -8,7 +8,7 @@ use longbus_wire::Address;
 use longbus_wire::fabrics::{DISCOVERY_NQN, MAX_NQN_BYTES};
 
 use super::ports::no_listener;
-use crate::model::{Barrier, CONTROLLER_IDS, Config, Controller, Driver, Notice, Subsystem, lock};
+use crate::model::{CONTROLLER_IDS, Config, Controller, Driver, Notice, Subsystem, lock};
 use crate::{AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
 
 impl Target {
@@ -42,7 +42,7 @@ impl Target {
         }
         drop(config);
         self.shared.discovery_changed();
-        self.disconnect(&subsystem, "its subsystem was removed", |_| true);
+        self.shared.disconnect(&subsystem, "its subsystem was removed", |_| true);
         let namespaces = mem::take(&mut subsystem.state().namespaces);
         self.retire(nqn, namespaces.into_values().collect());
         Ok(())
@@ -87,7 +87,8 @@ impl Target {
         port.driver.transport.listener_removed(nqn, address.socket);
         drop(config);
         self.shared.discovery_changed();
-        self.disconnect(&subsystem, "its listener was removed", |one| one.port.address == *address);
+        self.shared
+            .disconnect(&subsystem, "its listener was removed", |one| one.port.address == *address);
         Ok(())
     }
 
@@ -152,23 +153,7 @@ impl Target {
     fn access_changed(&self, subsystem: &Subsystem) {
         self.shared.discovery_changed();
         let barred = |controller: &Controller| !subsystem.state().admits(&controller.host_nqn);
-        self.disconnect(subsystem, "it is no longer admitted", barred);
-    }
-
-    /// Ends the `chosen` controllers, and waits until nothing of theirs is in flight.
-    fn disconnect(
-        &self,
-        subsystem: &Subsystem,
-        reason: &str,
-        chosen: impl Fn(&Controller) -> bool,
-    ) {
-        Barrier::wait(|barrier| {
-            for controller in subsystem.controllers().iter().filter(|one| chosen(one)) {
-                let (host, id, nqn) = (&controller.host_nqn, controller.id, &subsystem.nqn);
-                tracing::info!("dropped controller {id} of host {host:?} in {nqn:?}: {reason}");
-                controller.end(&self.shared, Some(barrier));
-            }
-        });
+        self.shared.disconnect(subsystem, "it is no longer admitted", barred);
     }
 }
 

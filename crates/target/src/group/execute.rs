@@ -155,6 +155,7 @@ impl Core {
         let view = &self.views[key];
         Ok(match slot.step {
             Step::Range(kind) => Some((kind, slot.offset_bytes, slot.disk_bytes)),
+            Step::Swap => Some((OpKind::CompareAndWrite, slot.offset_bytes, slot.disk_bytes)),
             Step::Staged(phase) => Some(view.next_piece(slot, phase)?),
             Step::Compare(equal) => {
                 let len = ((slot.len - equal) as usize).min(BUFFER_BYTES);
@@ -246,6 +247,14 @@ impl Core {
             slot.barriers.clear();
         }
         let key = slot.view?;
+        if slot.step == Step::Swap
+            && matches!(result, Ok(()) | Err(Error::Mismatch | Error::NotAtomic))
+        {
+            return self.swapped(id, result);
+        }
+        if result == Err(Error::ShutOut) {
+            return Some(Err(Status::INTERNAL_PATH_ERROR));
+        }
         let namespace = &self.views[key].namespace;
         if let Err(error) = result {
             namespace.counters[self.index].media_errors.add(1);
@@ -302,6 +311,7 @@ impl super::slots::Slot {
                 Some(&mut self.scratch)
             }
             (_, OpKind::Read | OpKind::Write) => Some(&mut self.data),
+            (_, OpKind::CompareAndWrite) => Some(&mut self.scratch),
             _ => None,
         }
     }

@@ -2,11 +2,13 @@
 //!
 //! The Compare only gathers its data, and gives its buffers back before the Write asks for any, so
 //! that a pair never waits for itself. The Write then locks the range against new changes, has
-//! every thread finish those that it has begun, compares, and writes.
+//! every thread finish those that it has begun, compares, and writes. A backend that other servers
+//! write to has to do both by itself, and gets them as one operation.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use longbus_block::Error;
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Status};
 
@@ -96,6 +98,9 @@ impl Core {
             return self.complete(id, Err(Status::FUSED_PARTNER_FAILED));
         };
         let (namespace, range) = (self.views[key].namespace.clone(), slot.byte_range());
+        if namespace.info.compare_and_write_boundary_bytes.is_some() {
+            return self.swap(id, first);
+        }
         if !namespace.locks.try_lock(range.clone()) {
             return self.block(id);
         }
@@ -106,6 +111,33 @@ impl Core {
             if slot.protection.is_some() { Step::Staged(Phase::Read) } else { Step::Compare(0) };
         let quiet = self.await_others(id);
         self.shared.broadcast(|| Message::Quiesce(namespace.clone(), range.clone(), quiet.clone()));
+    }
+
+    /// Hands the backend the expected data and then the new, in one buffer.
+    fn swap(&mut self, id: RequestId, first: RequestId) {
+        let mut both = std::mem::take(&mut self.slots[first].stash);
+        self.slots[first].started = true;
+        let slot = &mut self.slots[id];
+        slot.data.slices(0..slot.data.len()).for_each(|piece| both.extend(piece));
+        super::staged::resize(&mut slot.scratch, both.len());
+        slot.scratch.write_at(0, &both);
+        (slot.step, slot.started) = (Step::Swap, true);
+        self.slots[first].stash = both;
+        self.execute(id);
+    }
+
+    /// The backend has compared and written, or found a difference. Returns the outcome, unless a
+    /// flush has to follow.
+    pub(super) fn swapped(&mut self, id: RequestId, result: Result<(), Error>) -> Option<Outcome> {
+        match result {
+            Ok(()) => {}
+            Err(Error::Mismatch) => return Some(Err(Status::COMPARE_FAILURE)),
+            Err(_) => return Some(Err(Status::ATOMIC_WRITE_UNIT_EXCEEDED)),
+        }
+        self.unpair(id).into_iter().for_each(|first| self.complete(first, Ok(())));
+        let slot = &mut self.slots[id];
+        slot.step = Step::Flush;
+        (!slot.durable).then_some(Ok(()))
     }
 
     /// Holds `barrier` until the changes to `range` that are under way here have ended.
@@ -152,7 +184,7 @@ impl Core {
     pub(super) fn fail_pair(&mut self, id: RequestId, outcome: Outcome) -> Outcome {
         let Some(partner) = self.unpair(id) else { return outcome };
         // What the second half met while comparing belongs to the Compare.
-        if self.slots[id].locked {
+        if self.slots[id].locked || self.slots[id].step == Step::Swap {
             self.complete(partner, outcome);
             return Err(Status::FUSED_PARTNER_FAILED);
         }

@@ -43,6 +43,7 @@ impl Step {
                 self,
                 Self::Deallocate(_)
                     | Self::FusedSecond
+                    | Self::Swap
                     | Self::Staged(Phase::Write)
                     | Self::Handler { changes: true }
             )

@@ -63,6 +63,8 @@ pub(crate) enum Step {
     FusedFirst,
     /// The Write of a fused pair, before it has locked its range.
     FusedSecond,
+    /// The Write of a fused pair, on a backend that compares and writes by itself.
+    Swap,
     Reservation,
     /// Takes its blocks through `scratch`, a piece at a time.
     Staged(Phase),

@@ -6,10 +6,10 @@
 mod rules;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
-use longbus_block::Record;
+use longbus_block::{Backend, Record};
 use longbus_wire::opcode::nvm;
 use longbus_wire::reservation::{EXTENDED, Keys, Registrant, Report};
 use longbus_wire::zerocopy::IntoBytes;
@@ -18,7 +18,7 @@ use uuid::Uuid;
 
 pub(crate) use self::rules::{Change, Reservations};
 use crate::group::{Core, Message, Outcome, Stage};
-use crate::model::{Barrier, Controller, Namespace, Notice, Shared, Subsystem, lock};
+use crate::model::{Barrier, Controller, Namespace, Notice, Served, lock};
 use crate::transport::RequestId;
 
 /// The most changes that wait for one namespace.
@@ -27,6 +27,10 @@ const MAX_WAITING: usize = 1024;
 /// How a namespace's reservations are changed and kept.
 pub(crate) struct Keeper {
     record: Option<Arc<dyn Record>>,
+    /// Other servers change the record too.
+    is_shared: bool,
+    /// What the record is about: the namespace, or a shared disk under whatever UUID it is served.
+    uuid: Uuid,
     /// The first is being made.
     jobs: Mutex<VecDeque<Job>>,
     /// Held while a change, ours or another server's, is put in force.
@@ -42,59 +46,41 @@ struct Job {
 }
 
 impl Keeper {
-    /// Returns the keeper, and the reservations that `namespace` starts with.
+    /// Returns the keeper, and the reservations that `namespace` starts with. A shared backend's own
+    /// record takes the place of `record`.
     pub fn open(
+        backend: &dyn Backend,
         record: Option<Arc<dyn Record>>,
         namespace: Uuid,
     ) -> io::Result<(Self, Reservations)> {
-        let keeper = Self { record, jobs: Mutex::default(), enforcing: Mutex::default() };
-        let stored = keeper.record.as_ref().map_or(Ok(Vec::new()), |record| record.load())?;
-        let stored = Reservations::decode(&stored, namespace)?;
-        let kept = stored.persist || keeper.is_shared();
-        Ok((keeper, if kept { stored } else { Reservations::new(namespace) }))
+        let (record, is_shared, uuid) = match backend.sharing() {
+            Some(sharing) => (Some(sharing as Arc<dyn Record>), true, backend.info().uuid),
+            None => (record, false, namespace),
+        };
+        let stored = record.as_ref().map_or(Ok(Vec::new()), |record| record.load())?;
+        let stored = Reservations::decode(&stored, uuid)?;
+        let kept = if stored.persist || is_shared { stored } else { Reservations::new(uuid) };
+        let (jobs, enforcing) = Default::default();
+        Ok((Self { record, is_shared, uuid, jobs, enforcing }, kept))
     }
 
     pub fn can_persist(&self) -> bool {
         self.record.is_some()
     }
-
-    fn is_shared(&self) -> bool {
-        self.record.as_ref().is_some_and(|record| record.is_shared())
-    }
 }
 
-/// A namespace with what is needed to act on its reservations.
-struct Reserved {
-    shared: Arc<Shared>,
-    subsystem: Arc<Subsystem>,
-    namespace: Arc<Namespace>,
-}
-
-/// Follows the changes that other servers make to a namespace's reservations.
-pub(crate) fn follow(shared: &Arc<Shared>, subsystem: &Arc<Subsystem>, namespace: &Arc<Namespace>) {
-    let keeper = namespace.reservations.as_ref().filter(|keeper| keeper.is_shared());
-    let Some(record) = keeper.and_then(|keeper| keeper.record.as_ref()) else { return };
-    let weak = (Arc::downgrade(shared), Arc::downgrade(subsystem), Arc::downgrade(namespace));
-    record.watch(Box::new(move |stored| {
-        let upgrade = |(shared, subsystem, namespace): &(Weak<_>, Weak<_>, Weak<_>)| {
-            Some(Reserved {
-                shared: shared.upgrade()?,
-                subsystem: subsystem.upgrade()?,
-                namespace: namespace.upgrade()?,
-            })
-        };
-        let Some(reserved) = upgrade(&weak) else { return };
-        let uuid = reserved.namespace.uuid;
-        reserved.enforce(Reservations::decode(stored, uuid).unwrap_or_else(|error| {
+impl Served {
+    /// Puts in force what some server has stored.
+    pub(super) fn follow_reservations(&self, stored: &[u8]) {
+        let Some(Keeper { uuid, .. }) = self.namespace.reservations.as_deref() else { return };
+        self.enforce(Reservations::decode(stored, *uuid).unwrap_or_else(|error| {
             tracing::error!(
                 "namespace {uuid} refuses all I/O, as its reservations are unknown: {error}"
             );
-            Reservations::excluding_everybody(uuid)
+            Reservations::excluding_everybody(*uuid)
         }));
-    }));
-}
+    }
 
-impl Reserved {
     fn work(&self, keeper: &Keeper) {
         let mut next = lock(&keeper.jobs).front().copied();
         while let Some(job) = next {
@@ -108,11 +94,11 @@ impl Reserved {
 
     /// Works out the new state, and makes it durable if it has to be.
     fn store(&self, keeper: &Keeper, job: &Job) -> Result<Reservations, Status> {
-        let (uuid, known) = (self.namespace.uuid, self.namespace.policy().reservations.clone());
+        let (uuid, known) = (keeper.uuid, self.namespace.policy().reservations.clone());
         let after = |old: &Reservations| old.after(job.host, job.change);
         let mut new = after(&known);
         let stored = match &keeper.record {
-            Some(record) if record.is_shared() => record.update(&mut |stored| {
+            Some(record) if keeper.is_shared => record.update(&mut |stored| {
                 let old = Reservations::decode(stored, uuid).map_err(|_| Status::INTERNAL_ERROR);
                 new = old.and_then(|old| after(&old));
                 new.as_ref().ok().map(Reservations::encode)
@@ -224,9 +210,9 @@ impl Core {
         }
         if jobs.is_empty() {
             let (shared, subsystem) = (self.shared.clone(), controller.subsystem.clone());
-            let (reserved, keeper) = (Reserved { shared, subsystem, namespace }, keeper.clone());
+            let (served, keeper) = (Served { shared, subsystem, namespace }, keeper.clone());
             let thread = thread::Builder::new().name("longbus-reserve".into());
-            thread.spawn(move || reserved.work(&keeper)).map_err(|_| Status::INTERNAL_ERROR)?;
+            thread.spawn(move || served.work(&keeper)).map_err(|_| Status::INTERNAL_ERROR)?;
         }
         jobs.push_back(Job { host: controller.host(), change, group: self.index, request: id });
         self.release_buffers(id);

@@ -9,6 +9,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 use longbus_wire::identify::nidt;
 use uuid::Uuid;
 
+use super::claims::Claims;
 use super::departed::Departed;
 use super::{AnaStates, Controller, Namespace, lock};
 use crate::{Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
@@ -45,6 +46,7 @@ pub(crate) struct State {
     /// Each stays until its last queue has gone.
     pub controllers: BTreeMap<u16, Arc<Controller>>,
     pub departed: Departed,
+    pub claims: Claims,
     pub last_controller_id: u16,
 }
 
@@ -130,6 +132,9 @@ impl State {
     pub fn insert_namespace(&mut self, namespace: Arc<Namespace>) {
         self.ana_changes += 1;
         self.identifiers.extend(identifiers(&namespace));
+        if namespace.backend.sharing().is_some() {
+            self.claims.ids.get_or_insert_default();
+        }
         self.namespaces.insert(namespace.nsid, namespace);
     }
 
@@ -147,7 +152,8 @@ impl State {
     pub fn free_controller_id(&mut self, range: &RangeInclusive<u16>) -> Option<u16> {
         let next = (self.last_controller_id + 1).max(*range.start());
         let mut ids = (next..=*range.end()).chain(*range.start()..next);
-        self.last_controller_id = ids.find(|id| !self.controllers.contains_key(id))?;
+        let ours = |id: &u16| self.claims.ids.as_ref().is_none_or(|claimed| claimed.contains(id));
+        self.last_controller_id = ids.find(|id| ours(id) && !self.controllers.contains_key(id))?;
         Some(self.last_controller_id)
     }
 }

@@ -1,0 +1,202 @@
+//! The thread that joins the ledger, follows it and the image's header, and joins again when the
+//! session has lapsed.
+
+use std::io::{self, ErrorKind};
+use std::mem;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use longbus_block::Event;
+
+use super::{Gateway, State};
+use crate::client::Refusal;
+use crate::gate::now;
+use crate::ledger::{Ledger, Member};
+use crate::session::Session;
+
+/// How often the ledger is looked at unprompted, and a failure is tried again.
+const INTERVAL: Duration = Duration::from_secs(1);
+
+impl Gateway {
+    pub(super) fn follow(self: &Arc<Self>, opened: &mpsc::Sender<Result<(), Refusal>>) {
+        let (open, closed) = mpsc::channel();
+        let mut joined = None;
+        // The opener may have given up, and has then said that the gateway is leaving.
+        let _ = opened.send(self.join(None, &open).map(|session| joined = Some(session)));
+        while let Some(session) = joined.take() {
+            self.serve(&session);
+            if self.retire(&session) {
+                let old = session.id;
+                drop(session);
+                joined = self.join_again(old, &open);
+            }
+        }
+        self.change(|state| state.leaving = true);
+        drop(open);
+        let _ = closed.recv();
+        self.change(|state| state.gone = true);
+    }
+
+    /// Opens a session, in the place of the member `old`, which has no write in flight.
+    fn join(
+        self: &Arc<Self>,
+        old: Option<u64>,
+        open: &mpsc::Sender<()>,
+    ) -> Result<Arc<Session>, Refusal> {
+        let session = Arc::new(Session::open(self, open.clone())?);
+        let about = format!("use its object {:?}", session.ledger_name);
+        let remedy = "the user needs \"profile rbd\" for the pool; see also docs/ceph.md";
+        let ledger = self.enrol(&session, old).map_err(Refusal::of(about, remedy))?;
+        self.identity.get_or_init(|| session.image.identity.clone());
+        let mut state = self.state();
+        state.ledger.birth = ledger.birth;
+        state.stripe_bytes = session.image.layout.stripe_bytes;
+        // The gate stays shut until the others have answered a roll call of this session.
+        (state.gate.proof, state.gate.wants_roll_call) = (None, true);
+        drop(state);
+        self.apply(&session, ledger)?;
+        self.read_header(&session)?;
+        self.change(|state| (state.session, state.gate.heard) = (Some(session.clone()), now()));
+        Ok(session)
+    }
+
+    fn enrol(&self, session: &Session, old: Option<u64>) -> io::Result<Ledger> {
+        if old.is_none() {
+            session.store_ledger(&mut Ledger::new())?;
+        }
+        // A member that cannot hear roll calls would be taken for dead.
+        session.watch_ledger()?;
+        let member = Member::new(session.home.client.address()?, &self.state().ids);
+        session.change_ledger(|ledger| {
+            // Hosts rely on reservations that a new ledger does not have.
+            if old.is_some() && ledger.birth != self.state().ledger.birth {
+                return Err(io::Error::new(ErrorKind::NotFound, "it was deleted and made anew"));
+            }
+            ledger.members.retain(|&id, _| Some(id) != old);
+            ledger.members.insert(session.id, member.clone());
+            Ok(())
+        })
+    }
+
+    fn join_again(self: &Arc<Self>, old: u64, open: &mpsc::Sender<()>) -> Option<Arc<Session>> {
+        let mut logged = String::new();
+        loop {
+            match self.join(Some(old), open) {
+                Ok(session) => return Some(session),
+                Err(Refusal { cause, .. }) if cause == logged => {}
+                Err(Refusal { cause, remedy, .. }) => {
+                    tracing::error!("{self:?} is not open again yet: {cause}; {remedy}");
+                    logged = cause;
+                }
+            }
+            if self.wait_until(INTERVAL, |state| state.leaving).leaving {
+                return None;
+            }
+        }
+    }
+
+    /// Returns when the session has lapsed, or the gateway is leaving.
+    fn serve(&self, session: &Session) {
+        let mut failing = false;
+        loop {
+            self.announce_if(true);
+            let prompted = |state: &mut State| {
+                state.rumoured > state.in_force || state.header_changed || state.watch_lost
+            };
+            let mut state = self.wait_until(INTERVAL, |state| {
+                !state.is_current(session) || !failing && prompted(state)
+            });
+            if !state.is_current(session) {
+                return;
+            }
+            drop(state);
+            let result = self.look(session);
+            if let Err(error) = &result {
+                self.note_failure(session, error);
+                if !failing && self.state().is_current(session) {
+                    tracing::warn!("cannot follow {self:?}: {error}");
+                }
+            }
+            failing = result.is_err();
+        }
+    }
+
+    fn look(&self, session: &Session) -> io::Result<()> {
+        let rumoured = self.state().rumoured;
+        let revision = session.home.revision(&session.ledger_name).inspect_err(|error| {
+            if error.kind() == ErrorKind::NotFound {
+                self.lapse(session, "its ledger was deleted");
+            }
+        })?;
+        if revision != self.state().in_force {
+            let ledger = session.read_ledger()?;
+            self.check_membership(session, &ledger)?;
+            self.apply(session, ledger)?;
+        }
+        let mut state = self.state();
+        state.gate.heard = now();
+        // A rumour that has proved false must not be chased for ever.
+        if state.rumoured == rumoured {
+            state.rumoured = state.in_force;
+        }
+        let (watch_lost, header_changed) =
+            (mem::take(&mut state.watch_lost), mem::take(&mut state.header_changed));
+        drop(state);
+        let watched = if watch_lost { session.watch_ledger() } else { Ok(()) };
+        let read = if header_changed { self.read_header(session) } else { Ok(()) };
+        let mut state = self.state();
+        state.watch_lost |= watched.is_err();
+        state.header_changed |= read.is_err();
+        watched.and(read)
+    }
+
+    /// Puts a revision of the ledger in force.
+    fn apply(&self, session: &Session, ledger: Ledger) -> io::Result<()> {
+        // A member is forgotten only once every OSD that serves us must know it to be shut out.
+        if ledger.evictions != self.state().ledger.evictions {
+            session.home.client.await_latest_map()?;
+        }
+        let revision = ledger.revision;
+        let record = self.change(|state| {
+            let changed = ledger.record_revision != state.ledger.record_revision;
+            state.gate.alone = ledger.members.len() == 1;
+            state.gate.record_revision = ledger.record_revision;
+            state.ledger = ledger;
+            changed.then(|| state.ledger.record.clone())
+        });
+        record.inspect(|record| self.announce(Event::Record(record)));
+        self.change(|state| state.in_force = revision);
+        Ok(())
+    }
+
+    pub fn read_header(&self, session: &Session) -> io::Result<()> {
+        let (size_bytes, features) = (session.image.size_bytes()?, session.image.features()?);
+        self.change(|state| (state.size_bytes, state.features) = (size_bytes, features));
+        self.announce(Event::Resized);
+        Ok(())
+    }
+
+    /// Waits until nothing that came to `session` can be written any more. Returns whether the
+    /// gateway goes on with another.
+    fn retire(&self, session: &Session) -> bool {
+        let (lapse, leaving, epoch) = self.change(|state| {
+            state.session = None;
+            state.calls.clear();
+            (state.gate.lapse.take(), state.leaving, state.gate.end_epoch())
+        });
+        if let Some(reason) = lapse.filter(|_| !leaving) {
+            tracing::warn!("{self:?}: {reason}, so it drops its hosts and opens the image again");
+            self.announce_if(false);
+            self.announce(Event::Lapsed);
+        }
+        drop(self.wait_until(Duration::MAX, |state| state.gate.has_drained(epoch)));
+        if leaving {
+            // Should this fail, the others shut the member out when it does not answer.
+            let _ = session.change_ledger(|ledger| {
+                ledger.members.remove(&session.id);
+                Ok(())
+            });
+        }
+        !leaving
+    }
+}

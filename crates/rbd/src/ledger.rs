@@ -1,0 +1,144 @@
+//! The object in which the gateways of an image keep what they share.
+//!
+//! It is one line of JSON, and then the bytes of the record.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+pub struct Ledger {
+    version: u32,
+    /// Tells it from one that was made after it had been deleted.
+    pub birth: Uuid,
+    /// Counts every change.
+    pub revision: u64,
+    /// The revision at which the record last changed.
+    pub record_revision: u64,
+    /// Counts the members that were put on the blocklist.
+    pub evictions: u64,
+    /// Identifiers are taken from here up, so that one is reused as late as can be.
+    next_id: u16,
+    /// Every client that may write to the image.
+    pub members: BTreeMap<u64, Member>,
+    #[serde(skip)]
+    pub record: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Member {
+    /// What the blocklist would know it by.
+    pub address: String,
+    /// Its controller identifiers, as runs from the first to the last.
+    ids: Vec<(u16, u16)>,
+}
+
+impl Member {
+    pub fn new(address: String, ids: &BTreeSet<u16>) -> Self {
+        let mut runs: Vec<(u16, u16)> = Vec::new();
+        for &id in ids {
+            match runs.last_mut() {
+                Some((_, last)) if *last + 1 == id => *last = id,
+                _ => runs.push((id, id)),
+            }
+        }
+        Self { address, ids: runs }
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = u16> {
+        self.ids.iter().flat_map(|&(first, last)| first..=last)
+    }
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self { version: VERSION, birth: Uuid::new_v4(), ..Self::default() }
+    }
+
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        Ok([&serde_json::to_vec(self)?, &b"\n"[..], &self.record].concat())
+    }
+
+    pub fn decode(stored: &[u8]) -> io::Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let mut parts = stored.splitn(2, |&byte| byte == b'\n');
+        let (line, record) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        match serde_json::from_slice(line)? {
+            Versioned { version: VERSION } => {}
+            Versioned { version } => {
+                return Err(io::Error::other(format!(
+                    "it has format {version}, of a later release"
+                )));
+            }
+        }
+        Ok(Self { record: record.to_vec(), ..serde_json::from_slice(line)? })
+    }
+
+    /// Gives member `me` up to `count` identifiers that no member has, and returns them.
+    pub fn take_ids(
+        &mut self,
+        me: u64,
+        within: RangeInclusive<u16>,
+        count: usize,
+    ) -> BTreeSet<u16> {
+        let used: BTreeSet<_> = self.members.values().flat_map(Member::ids).collect();
+        let (above, below): (Vec<_>, Vec<_>) = within.partition(|&id| id >= self.next_id);
+        let free = above.into_iter().chain(below).filter(|id| !used.contains(id));
+        let taken: Vec<_> = free.take(count).collect();
+        self.next_id = taken.last().map_or(self.next_id, |last| last.wrapping_add(1));
+        let own = self.members.get(&me).into_iter().flat_map(Member::ids);
+        self.keep_ids(me, &own.chain(taken.iter().copied()).collect());
+        taken.into_iter().collect()
+    }
+
+    /// Gives member `me` just these identifiers. Returns those that another member has too.
+    pub fn keep_ids(&mut self, me: u64, ids: &BTreeSet<u16>) -> BTreeSet<u16> {
+        self.members.entry(me).and_modify(|own| *own = Member::new(own.address.clone(), ids));
+        let others = self.members.iter().filter(|(client, _)| **client != me);
+        others.flat_map(|(_, member)| member.ids()).filter(|id| ids.contains(id)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST_FORMAT: &str = concat!(
+        r#"{"version":1,"birth":"00000000-0000-0000-0000-000000000007","revision":9,"#,
+        r#""record_revision":4,"evictions":1,"next_id":6,"members":{"#,
+        r#""11":{"address":"192.0.2.1:0/5","ids":[[1,2],[5,5]]},"#,
+        r#""12":{"address":"192.0.2.2:0/6","ids":[]}}}"#,
+        "\nany\nbytes"
+    );
+
+    #[test]
+    fn the_first_format_is_read_and_written_and_others_are_refused() {
+        let ledger = Ledger::decode(FIRST_FORMAT.as_bytes()).unwrap();
+        assert_eq!((ledger.revision, &ledger.record[..]), (9, &b"any\nbytes"[..]));
+        assert_eq!(ledger.encode().unwrap(), FIRST_FORMAT.as_bytes());
+        let later = Ledger::decode(br#"{"version":2}"#).unwrap_err();
+        assert!(later.to_string().contains("later release"));
+        assert!(
+            Ledger::decode(&FIRST_FORMAT.as_bytes()[..40]).is_err() && Ledger::decode(b"").is_err()
+        );
+    }
+
+    #[test]
+    fn identifiers_go_round_and_none_is_given_twice() {
+        let mut ledger = Ledger::decode(FIRST_FORMAT.as_bytes()).unwrap();
+        assert_eq!(ledger.take_ids(12, 1..=7, 3), [6, 7, 3].into());
+        assert_eq!(ledger.take_ids(11, 1..=7, 3), [4].into());
+        assert_eq!(ledger.take_ids(12, 1..=7, 3), [].into());
+        assert_eq!(ledger.keep_ids(12, &[2, 3].into()), [2].into());
+        ledger.members.remove(&11);
+        assert_eq!(ledger.take_ids(12, 1..=7, 9), [1, 4, 5, 6, 7].into());
+    }
+}

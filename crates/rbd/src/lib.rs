@@ -1,0 +1,36 @@
+//! Ceph RBD images as disks that several gateways serve together.
+//!
+//! An [`RbdDisk`] is a [`Backend`](longbus_block::Backend). Ceph's libraries are loaded when the
+//! first is opened, so nothing of Ceph is needed to build this crate.
+//!
+//! Each disk has its own connection to the cluster, and three threads beside Ceph's. Opening and
+//! dropping one may wait for some seconds. Its channels never wait.
+//!
+//! ```
+//! use longbus_block::Backend;
+//! use longbus_rbd::{ImageName, Options, RbdDisk};
+//!
+//! let name: ImageName = "pool/image@monday".parse()?;
+//! let mut options = Options::default();
+//! options.ceph.insert("conf".into(), "/nowhere/ceph.conf".into());
+//! options.ceph.insert("user".into(), "gateway".into());
+//! match RbdDisk::open(&name, &options) {
+//!     Ok(disk) => println!("{} bytes", disk.info().size_bytes),
+//!     Err(error) => println!("{error}"),
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod client;
+mod disk;
+mod ffi;
+mod gate;
+mod gateway;
+mod image;
+mod ledger;
+mod options;
+mod request;
+mod session;
+
+pub use disk::RbdDisk;
+pub use options::{ImageName, Invalid, Options};

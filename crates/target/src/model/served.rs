@@ -1,0 +1,101 @@
+//! A namespace in its place, and what the events of its shared storage do to it.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Weak};
+
+use longbus_block::{Event, Watcher};
+
+use super::{Barrier, Namespace, Notice, Shared, Subsystem, lock};
+
+/// A namespace with all that is needed to act on it.
+pub(crate) struct Served {
+    pub shared: Arc<Shared>,
+    pub subsystem: Arc<Subsystem>,
+    pub namespace: Arc<Namespace>,
+}
+
+/// Where a watcher finds its namespace. Whoever adds that holds the lock meanwhile, so an event is
+/// either older than what the namespace starts with, or waits for it.
+#[derive(Default)]
+pub(crate) struct Place(Weak<Shared>, Weak<Subsystem>, Weak<Namespace>);
+
+impl Place {
+    pub fn of(Served { shared, subsystem, namespace }: &Served) -> Self {
+        Self(Arc::downgrade(shared), Arc::downgrade(subsystem), Arc::downgrade(namespace))
+    }
+
+    pub fn watcher(place: Arc<Mutex<Self>>) -> Watcher {
+        Box::new(move |event| {
+            let served = lock(&place).served();
+            served.map(|served| served.hear(event)).is_some()
+        })
+    }
+
+    fn served(&self) -> Option<Served> {
+        let (shared, subsystem) = (self.0.upgrade()?, self.1.upgrade()?);
+        Some(Served { shared, subsystem, namespace: self.2.upgrade()? })
+    }
+}
+
+impl Served {
+    fn hear(&self, event: Event<'_>) {
+        let Self { shared, subsystem, namespace } = self;
+        match event {
+            Event::Record(stored) => self.follow_reservations(stored),
+            Event::Resized => self.resize(namespace.backend.info().size_bytes),
+            Event::Reachable(reachable) => {
+                if reachable {
+                    subsystem.review_claims(&mut subsystem.state());
+                }
+                self.set_reachable(reachable);
+            }
+            // Their sockets may hold commands that they have long since sent to another server.
+            Event::Lapsed => {
+                shared.disconnect(subsystem, "this server has been out of touch", |one| {
+                    namespace.is_visible_to(&one.host_nqn)
+                })
+            }
+            _ => {}
+        }
+    }
+
+    pub fn resize(&self, size_bytes: u64) {
+        let Self { shared, namespace, .. } = self;
+        if namespace.size_bytes.swap(size_bytes, Ordering::Relaxed) != size_bytes {
+            shared.refresh(std::slice::from_ref(namespace));
+            self.announce();
+        }
+    }
+
+    /// Tells the hosts that see the namespace that it has changed.
+    pub fn announce(&self) {
+        let Self { shared, subsystem, namespace } = self;
+        let notice = Notice::Namespace(namespace.nsid);
+        shared.announce(subsystem, notice, |to| namespace.is_visible_to(&to.host_nqn));
+    }
+
+    pub fn set_reachable(&self, reachable: bool) {
+        let Self { shared, subsystem, namespace } = self;
+        let (mut state, key) = (subsystem.state(), (namespace.ana_group, namespace.nsid));
+        let changed =
+            state.namespaces.get(&namespace.nsid).is_some_and(|now| Arc::ptr_eq(now, namespace))
+                && if reachable {
+                    state.unreachable.remove(&key)
+                } else {
+                    state.unreachable.insert(key)
+                };
+        let all_reachable =
+            !state.unreachable.iter().any(|&(group, _)| group == namespace.ana_group);
+        drop(state);
+        if changed && subsystem.ana_reporting {
+            let mut namespaces = subsystem.ana_changed();
+            namespaces.retain(|one| one.ana_group == namespace.ana_group);
+            // Hosts that are told of a working path must find it so. Nothing is held up then.
+            match all_reachable {
+                true => shared.refresh(&namespaces),
+                false => shared.start_refresh(&namespaces, &Barrier::new(|| ())),
+            }
+            shared.announce(subsystem, Notice::Ana, |_| true);
+        }
+    }
+}

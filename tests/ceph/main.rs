@@ -1,0 +1,8 @@
+//! Gateways in front of Ceph. The ignored tests need the cluster that tests/root/ceph.test starts.
+
+mod data;
+mod fencing;
+mod outage;
+mod rig;
+mod settings;
+mod upgrade;

@@ -1,0 +1,55 @@
+//! A cluster that does not answer. Nothing else may use it meanwhile.
+
+use std::fs;
+
+use longbus_host::wire::Status;
+use longbus_host::wire::feature::notice;
+use longbus_host::{AnaState, Controller};
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::rig::{Gateway, Image, PATIENCE, cluster_file, eventually};
+
+fn signal_osd(signal: Signal) {
+    let pid = fs::read_to_string(cluster_file("osd.pid")).unwrap().trim().parse().unwrap();
+    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+fn states_after_event(controller: &Controller) -> Vec<AnaState> {
+    controller.next_event(PATIENCE).unwrap().expect("no event came");
+    controller.ana_groups().unwrap().iter().map(|group| group.state).collect()
+}
+
+#[test]
+#[ignore = "needs a cluster to itself"]
+fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
+    let image = Image::new("cut-off");
+    let (gateway, other) =
+        (Gateway::serve(&format!("{} mem:1M", image.export(""))), image.gateway());
+    let (mut host, mut rival, mut leaving) = (gateway.host(1), other.host(2), image.gateway());
+    host.controller.enable_events(notice::ANA_CHANGED).unwrap();
+    assert_eq!((host.write(1), rival.write(2)), (Status::SUCCESS, Status::SUCCESS));
+
+    signal_osd(Signal::STOP);
+    (0..8).for_each(|_| rival.send_write(3));
+    let mut late = Gateway::with_namespaces(r#"{ disk = "rbd:rbd/cut-off" }, { disk = "mem:1M" }"#);
+    assert_eq!(states_after_event(&host.controller), [AnaState::Inaccessible, AnaState::Optimized]);
+    assert_eq!(host.write(4), Status::PATH_INACCESSIBLE);
+    for gateway in [&gateway, &late] {
+        assert_eq!([1, 2].map(|nsid| gateway.is_online(nsid)), [false, true]);
+        let mut controller = gateway.connect(3);
+        let memory = controller.namespace(2).unwrap();
+        controller.io_queue(2).unwrap().write(&memory, 0, &[1; 512]).unwrap();
+    }
+    leaving.signal(Signal::TERM);
+    assert!(leaving.child.wait().unwrap().success());
+
+    signal_osd(Signal::CONT);
+    assert_eq!(states_after_event(&host.controller), [AnaState::Optimized; 2]);
+    assert_eq!((host.write(5), gateway.is_online(1)), (Status::SUCCESS, true));
+    eventually("the late gateway opens the image", || late.is_online(1));
+    assert_eq!(late.host(3).read(0, 4096), [5; 4096]);
+    // Only the one that could not say that it was leaving has been shut out.
+    assert_eq!((&image.ledger()["evictions"], image.members().len()), (&1.into(), 3));
+    late.signal(Signal::TERM);
+    assert!(late.child.wait().unwrap().success());
+}

@@ -1,0 +1,245 @@
+//! Images in the tests' own cluster, gateways for them, and hosts.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use longbus_host::wire::Status;
+use longbus_host::wire::opcode::nvm;
+use longbus_host::{Controller, Data, Error, Namespace, Options, Queue, Reserve};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+pub const NQN: &str = "nqn.2026-12.org.example:ceph";
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A file of the cluster. Ceph's own default places are never used.
+pub fn cluster_file(name: &str) -> PathBuf {
+    PathBuf::from(env::var_os("TEST_CLUSTER").expect("run tests/root/ceph.test")).join(name)
+}
+
+/// Runs one of Ceph's programs as the administrator, and returns its output.
+pub fn run(line: &str) -> Vec<u8> {
+    let (program, args) = line.split_once(' ').unwrap();
+    let mut command = Command::new(program);
+    let output =
+        command.args(args.split(' ')).env("CEPH_CONF", cluster_file("ceph.conf")).output().unwrap();
+    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+pub fn run_json(line: &str) -> Value {
+    serde_json::from_slice(&run(&format!("{line} --format json"))).unwrap()
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "it never came about that {what}");
+        thread::sleep(Duration::from_millis(100));
+    }
+}
+
+pub struct Image(pub &'static str);
+
+impl Image {
+    /// One of 16 MiB, without the exclusive lock.
+    pub fn new(name: &'static str) -> Self {
+        run(&format!("rbd create {name} --size 16M --image-feature layering"));
+        Self(name)
+    }
+
+    /// An export of it, as the user that has only RBD's rights.
+    pub fn export(&self, options: &str) -> String {
+        format!(
+            "rbd:rbd/{}{options},user=gateway,keyring={}",
+            self.0,
+            cluster_file("gateway.keyring").display()
+        )
+    }
+
+    pub fn gateway(&self) -> Gateway {
+        Gateway::serve(&self.export(""))
+    }
+
+    pub fn contents(&self) -> Vec<u8> {
+        run(&format!("rbd export rbd/{} -", self.0))
+    }
+
+    pub fn ledger_name(&self) -> String {
+        format!("longbus.{}", run_json(&format!("rbd info {}", self.0))["id"].as_str().unwrap())
+    }
+
+    pub fn ledger(&self) -> Value {
+        let stored = run(&format!("rados --pool rbd get {} -", self.ledger_name()));
+        serde_json::from_slice(stored.split(|&byte| byte == b'\n').next().unwrap()).unwrap()
+    }
+
+    /// The addresses of its gateways, oldest first.
+    pub fn members(&self) -> Vec<String> {
+        let ledger = self.ledger();
+        let mut members: Vec<_> = ledger["members"].as_object().unwrap().iter().collect();
+        members.sort_by_key(|(id, _)| id.parse::<u64>().unwrap());
+        members.iter().map(|(_, member)| member["address"].as_str().unwrap().to_owned()).collect()
+    }
+}
+
+pub fn is_blocklisted(address: &str) -> bool {
+    String::from_utf8(run("ceph osd blocklist ls")).unwrap().contains(&format!("{address} "))
+}
+
+/// It is killed when dropped.
+pub struct Gateway {
+    pub child: Child,
+    pub folder: TempDir,
+}
+
+impl Gateway {
+    pub fn serve(exports: &str) -> Self {
+        Self::start(&format!("{exports} --nqn {NQN} --listen tcp://127.0.0.1:0"), |_| ())
+    }
+
+    /// Serves these tables of namespaces from a file.
+    pub fn with_namespaces(tables: &str) -> Self {
+        let text = format!(
+            "listen = [\"tcp://127.0.0.1:0\"]\n[[subsystem]]\nnqn = \"{NQN}\"\n\
+             allow_any_host = true\nnamespace = [{tables}]"
+        );
+        Self::start("--config file", |command| {
+            fs::write(command.get_current_dir().unwrap().join("file"), text).unwrap();
+        })
+    }
+
+    /// Returns once it serves, or has ended.
+    pub fn start(args: &str, prepare: impl FnOnce(&mut Command)) -> Self {
+        let (folder, mut command) =
+            (tempdir().unwrap(), Command::new(env!("CARGO_BIN_EXE_longbus")));
+        command.current_dir(&folder).args(["serve", "--control", "control"]).args(args.split(' '));
+        command.env("CEPH_CONF", cluster_file("ceph.conf"));
+        command.stdout(Stdio::piped()).stderr(fs::File::create(folder.path().join("log")).unwrap());
+        prepare(&mut command);
+        let mut child = command.spawn().unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+        Self { child, folder }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap()
+    }
+
+    /// The whole reply.
+    pub fn try_call(&self, method: &str, params: Value) -> Value {
+        let mut stream = UnixStream::connect(self.folder.path().join("control")).unwrap();
+        write!(stream, "{}", json!({ "id": 1, "method": method, "params": params })).unwrap();
+        serde_json::from_str(&BufReader::new(stream).lines().next().unwrap().unwrap()).unwrap()
+    }
+
+    pub fn call(&self, method: &str, params: Value) -> Value {
+        let mut reply = self.try_call(method, params);
+        assert!(reply["error"].is_null(), "{method}: {reply}");
+        reply["result"].take()
+    }
+
+    pub fn subsystem(&self) -> Value {
+        self.call("longbus_get_snapshot", json!({}))["subsystems"][0].take()
+    }
+
+    pub fn is_online(&self, nsid: usize) -> bool {
+        let namespace = &self.subsystem()["namespaces"][nsid - 1];
+        namespace["nsid"] == nsid && namespace["offline"].is_null()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Returns once all its threads have stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        eventually("it stops", || {
+            let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+            let mut states =
+                threads.filter_map(|it| fs::read_to_string(it.ok()?.path().join("stat")).ok());
+            states.all(|state| state.contains(") T "))
+        });
+    }
+
+    /// Waits until it has dropped its hosts and serves again.
+    pub fn await_recovery(&self) {
+        eventually("it recovers", || {
+            self.log()
+                .split_once("drops its hosts")
+                .is_some_and(|(_, since)| since.contains("reached again"))
+                && self.is_online(1)
+        });
+    }
+
+    pub fn connect(&self, host: u8) -> Controller {
+        let (subsystem, mut options) = (self.subsystem(), Options::new());
+        (options.host_nqn, options.host_id) = (format!("nqn.host{host}"), Some([host; 16]));
+        (options.timeout, options.keep_alive_timeout) = (PATIENCE, Duration::ZERO);
+        let address = subsystem["listeners"][0].as_str().unwrap().parse().unwrap();
+        Controller::connect(&address, subsystem["nqn"].as_str().unwrap(), &options).unwrap()
+    }
+
+    pub fn host(&self, host: u8) -> Host {
+        let mut controller = self.connect(host);
+        let (namespace, queue) =
+            (controller.namespace(1).unwrap(), controller.io_queue(32).unwrap());
+        Host { queue, namespace, controller }
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if thread::panicking() {
+            eprintln!("gateway {}:\n{}", self.child.id(), self.log());
+        }
+    }
+}
+
+pub struct Host {
+    pub queue: Queue,
+    pub namespace: Namespace,
+    pub controller: Controller,
+}
+
+impl Host {
+    /// Fills the first 4 KiB.
+    pub fn write(&mut self, byte: u8) -> Status {
+        status(self.queue.write(&self.namespace, 0, &[byte; 4096]))
+    }
+
+    /// Sends that write, and does not wait.
+    pub fn send_write(&mut self, byte: u8) {
+        let command = self.namespace.command(nvm::WRITE, 0, 4096).unwrap();
+        self.queue.submit(command, Data::Out(vec![byte; 4096]), 0).unwrap();
+        self.queue.send().unwrap();
+    }
+
+    pub fn read(&mut self, first: u64, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0xee; len];
+        self.queue.read(&self.namespace, first, &mut bytes).unwrap();
+        bytes
+    }
+
+    pub fn reserve(&mut self, change: Reserve) -> Status {
+        status(self.queue.reserve(&self.namespace, change))
+    }
+
+    pub fn register(&mut self, key: u64) {
+        assert_eq!(self.reserve(Reserve::Register { key, persist: Some(true) }), Status::SUCCESS);
+    }
+}
+
+pub fn status<T>(result: Result<T, Error>) -> Status {
+    match result {
+        Err(Error::Status(status)) => status,
+        other => other.map(|_| Status::SUCCESS).unwrap(),
+    }
+}
