@@ -181,7 +181,10 @@ impl Opening<'_> {
             ErrorKind::PermissionDenied => {
                 ("permission denied", "let this user read and write it, or serve it read-only")
             }
-            ErrorKind::ReadOnlyFilesystem => ("it is write-protected", "serve it read-only"),
+            ErrorKind::ReadOnlyFilesystem => (
+                "it is write-protected",
+                "serve it read-only, or let this process write there (under systemd, ReadWritePaths=)",
+            ),
             ErrorKind::ResourceBusy => (
                 "it is mounted, or in use by another export or program",
                 "unmount it or stop that one (`lsblk` shows mounts)",

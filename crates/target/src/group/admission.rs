@@ -31,6 +31,8 @@ pub(crate) struct Admission {
     starved: bool,
     /// One of them would have cut into the reserve.
     held_back: bool,
+    /// One was held back before, so a queue gets no second large transfer until each has had its first.
+    rationed: bool,
     /// How many buffers a request for several must leave.
     reserve: usize,
     scarce_below: usize,
@@ -57,6 +59,7 @@ impl Admission {
             waiting,
             starved: false,
             held_back: false,
+            rationed: false,
             reserve,
             scarce_below,
             changed: false,
@@ -110,7 +113,8 @@ impl Core {
         }
         let mut admitted = false;
         let mut waiting = mem::take(&mut self.admission.waiting);
-        (self.admission.starved, self.admission.held_back) = (false, false);
+        self.admission.starved = false;
+        self.admission.rationed = mem::take(&mut self.admission.held_back);
         waiting.retain(|&id| {
             if !self.slots.is(id, Stage::AwaitingBuffers) {
                 return false;
@@ -133,6 +137,10 @@ impl Core {
         // The first half of a fused pair sets its second going, which may have come to wait.
         waiting.append(&mut self.admission.waiting);
         self.admission.waiting = waiting;
+        if self.admission.rationed && !self.admission.held_back {
+            (self.admission.rationed, self.admission.changed) = (false, true);
+            return true;
+        }
         admitted
     }
 
@@ -178,14 +186,17 @@ impl Core {
         // Only a command that is bound has had its namespace checked.
         let alike = |nsid| slot.view.is_none() || nsid == slot.command.nsid;
         let mut others = queue.requests.iter().map(|&other| &self.slots[other]);
-        queue.buffers_held > available / QUEUE_SHARE
+        let rationed = self.admission.rationed && slot.len as usize > BUFFER_BYTES;
+        let share = if rationed { 0 } else { available / QUEUE_SHARE };
+        queue.buffers_held > share
             && others.any(|other| other.buffers_held > 0 && alike(other.command.nsid))
     }
 
     #[inline]
     pub(crate) fn release_buffers(&mut self, id: RequestId) {
         let slot = &mut self.slots[id];
-        self.admission.changed = true;
+        // Thousands may be held back, and are retried soon anyway. One buffer is no use to them.
+        self.admission.changed |= !self.admission.held_back || slot.buffers_held > 1;
         if slot.buffers_held > 0 {
             self.queues[slot.queue.index as usize].buffers_held -=
                 mem::take(&mut slot.buffers_held);
