@@ -4,7 +4,8 @@ use std::fs;
 
 use longbus_host::wire::Status;
 use longbus_host::wire::feature::notice;
-use longbus_host::{AnaState, Controller};
+use longbus_host::wire::opcode::nvm;
+use longbus_host::{AnaState, Controller, Data};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::rig::{Gateway, Image, PATIENCE, cluster_file, eventually};
@@ -29,7 +30,17 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
     host.controller.enable_events(notice::ANA_CHANGED).unwrap();
     assert_eq!((host.write(1), rival.write(2)), (Status::SUCCESS, Status::SUCCESS));
 
+    let mut reader = gateway.connect(4);
+    let namespace = reader.namespace(1).unwrap();
+    let mut queues: Vec<_> = (0..12).map(|_| reader.io_queue(100).unwrap()).collect();
+
     signal_osd(Signal::STOP);
+    // More than librados would take without making every I/O thread wait.
+    for queue in &mut queues {
+        let read = namespace.command(nvm::READ, 0, 512).unwrap();
+        (0..100).for_each(|_| _ = queue.submit(read, Data::In(vec![0; 512]), 0).unwrap());
+        queue.send().unwrap();
+    }
     (0..8).for_each(|_| rival.send_write(3));
     let mut late = Gateway::with_namespaces(r#"{ disk = "rbd:rbd/cut-off" }, { disk = "mem:1M" }"#);
     assert_eq!(states_after_event(&host.controller), [AnaState::Inaccessible, AnaState::Optimized]);

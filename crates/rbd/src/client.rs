@@ -16,7 +16,13 @@ const BLOCKLIST_SECONDS: u32 = 2_592_000;
 /// The attribute that says which revision of an object is stored.
 const REVISION: &CStr = c"revision";
 /// Settings that only [`Options::ceph`] overrides.
-const PREFERRED: [(&str, &str); 2] = [("client_mount_timeout", "15"), ("rbd_io_scheduler", "none")];
+const PREFERRED: [(&str, &str); 3] = [
+    ("client_mount_timeout", "15"),
+    ("rbd_io_scheduler", "none"),
+    // This saves a hop through librbd's queue. Only the objecter's limits, which are off, could
+    // make a call wait without it.
+    ("rbd_non_blocking_aio", "false"),
+];
 
 /// Why an image cannot be opened, and what to do about it.
 #[derive(Debug)]

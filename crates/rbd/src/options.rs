@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 /// Ceph's settings that safety rests on, with the values that they are given.
-pub(crate) const FIXED: [(&str, &str); 9] = [
+pub(crate) const FIXED: [(&str, &str); 8] = [
     ("rbd_cache", "false"),
     ("rbd_persistent_cache_mode", "disabled"),
     ("rbd_read_from_replica_policy", "default"),
@@ -15,7 +15,6 @@ pub(crate) const FIXED: [(&str, &str); 9] = [
     // With any other value, librbd 16.2 fails to break an exclusive lock.
     ("rbd_blocklist_expire_seconds", "0"),
     // Submitting must never wait. The gate bounds what is in flight.
-    ("rbd_non_blocking_aio", "true"),
     ("objecter_inflight_ops", "0"),
     ("objecter_inflight_op_bytes", "0"),
 ];
