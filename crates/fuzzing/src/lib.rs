@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 pub mod auth;
+pub mod handover;
 pub mod host;
 mod input;
 mod mutate;

@@ -247,7 +247,7 @@ impl State {
     }
 
     pub fn log_error(&mut self, mut entry: ErrorEntry) {
-        entry.error_count.set(self.error_count() + 1);
+        entry.error_count.set(self.error_count().wrapping_add(1));
         self.errors.truncate(usize::from(ERROR_LOG_ENTRIES) - 1);
         self.errors.push_front(entry);
     }
@@ -269,7 +269,7 @@ impl Events {
         if self.notification_masks.get(&nsid).is_some_and(|mask| mask & 1 << kind != 0) {
             return 0;
         }
-        self.notification_count += 1;
+        self.notification_count = self.notification_count.wrapping_add(1);
         if self.notifications.len() < u8::MAX.into() {
             let mut entry = Notification::default();
             (entry.count, entry.kind, entry.nsid) =

@@ -51,7 +51,7 @@ impl IoTotals {
 impl CommandTotals {
     /// How many there were.
     pub fn commands(&self) -> u64 {
-        self.buckets.iter().sum()
+        self.buckets.into_iter().fold(0, u64::wrapping_add)
     }
 
     /// Latency limits that double from 1 µs, each with how many commands took less than it but no
@@ -66,7 +66,10 @@ impl AddAssign<&Self> for CommandTotals {
     fn add_assign(&mut self, other: &Self) {
         self.bytes = self.bytes.wrapping_add(other.bytes);
         self.latency = self.latency.saturating_add(other.latency);
-        self.buckets.iter_mut().zip(other.buckets).for_each(|(sum, count)| *sum += count);
+        self.buckets
+            .iter_mut()
+            .zip(other.buckets)
+            .for_each(|(sum, count)| *sum = sum.wrapping_add(count));
     }
 }
 
@@ -77,8 +80,8 @@ impl AddAssign<&Self> for IoTotals {
         self.other += &more.other;
         self.deallocate += &more.deallocate;
         self.copy += &more.copy;
-        self.errors += more.errors;
-        self.media_errors += more.media_errors;
+        self.errors = self.errors.wrapping_add(more.errors);
+        self.media_errors = self.media_errors.wrapping_add(more.media_errors);
     }
 }
 

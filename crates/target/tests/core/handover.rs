@@ -296,26 +296,3 @@ fn a_parcel_that_cannot_be_read_leaves_the_old_target_serving() {
     assert!(refusal(|parcel| drop(parcel.descriptors.pop())).contains("descriptor is missing"));
     busy.check();
 }
-
-#[test]
-fn a_changed_parcel_is_refused_or_leaks_nothing() {
-    let mut accepted = 0;
-    for seed in 0..40 {
-        let (Busy { mut rig, holder, fenced, .. }, mut rng) =
-            (Busy::new(), fastrand::Rng::with_seed(seed));
-        // Small numbers are one byte each. The rest is mostly names, which only fail to parse.
-        let mut change = |parcel: &mut Parcel| {
-            let small =
-                |&at: &usize| parcel.bytes[at] < 24 && parcel.bytes[at - 1].is_ascii_lowercase();
-            let at = rng.choice((4..parcel.bytes.len()).filter(small).collect::<Vec<_>>()).unwrap();
-            parcel.bytes[at] = rng.u8(..24);
-        };
-        accepted += usize::from(rig.hand_over_with(|_| {}, &mut change).is_ok());
-        for queue in [holder.admin, holder.io, fenced.admin, fenced.io] {
-            rig.stall(queue, true);
-        }
-        rig.link::<TcpLink>(holder.io).bytes_per_send = usize::MAX;
-        rig.settle();
-    }
-    assert!((1..40).contains(&accepted), "{accepted} were accepted");
-}
