@@ -117,6 +117,9 @@ impl Local {
         set_option(&socket, SOL_SOCKET, libc::SO_REUSEADDR, &1)?;
         set_option(&socket, SOL_SOCKET, libc::SO_REUSEPORT, &1)?;
         self.bind(&socket, group)?;
+        // It was only for binding beside a wildcard. While it is set, the kernel may give a datagram
+        // to any socket of this group, even one that joined on another interface.
+        set_option(&socket, SOL_SOCKET, libc::SO_REUSEPORT, &0)?;
         match (group, self.address) {
             (IpAddr::V4(group), IpAddr::V4(local)) => {
                 sockopt::set_ip_add_membership(&socket, &group, &local)
