@@ -1,4 +1,4 @@
-//! The side of a process that takes over. Until it has confirmed, it changes nothing.
+//! The side of a process that takes over. Until it has confirmed, it writes to no disk or host.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

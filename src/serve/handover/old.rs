@@ -47,6 +47,7 @@ pub struct Succession {
     /// Shut from the pause on, so that clients wait for whichever process comes out of it.
     door: RwLock<()>,
     stop_was_asked: AtomicBool,
+    heir_has_died: AtomicBool,
     /// The new process, and the thread that still has to say so.
     heir: OnceLock<(u32, ThreadId)>,
 }
@@ -61,7 +62,7 @@ impl Succession {
         self.door.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Allows no more upgrades. If one under way succeeds, it is the new process that stops.
+    /// Allows no more upgrades. One under way gives up, or else it is the new process that stops.
     pub fn forbid(&self) {
         self.stop_was_asked.store(true, Ordering::SeqCst);
         *lock(&self.estate) = None;
@@ -74,6 +75,9 @@ impl Succession {
         else {
             return;
         };
+        if self.heir_has_died.load(Ordering::SeqCst) {
+            process::exit(1);
+        }
         if self.stop_was_asked.load(Ordering::SeqCst)
             && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
             && let Err(error) = kill_process(pid, Signal::TERM)
@@ -112,7 +116,10 @@ pub fn upgrade(server: &Server, binary: &Path, patience: Duration) -> Result<Rep
     mem::forget::<(_, MutexGuard<'_, _>)>((door, estate));
     let offline = heir.finish(server).unwrap_or_else(|error| vec![format!("{error:#}")]);
     server.effects.leave_shared_disks();
-    ensure!(heir.is_alive(), "the new process took over and then ended; start the server again");
+    if !heir.is_alive() {
+        server.succession.heir_has_died.store(true, Ordering::SeqCst);
+        bail!("the new process took over and then ended; start the server again");
+    }
     mem::forget(heir);
     Ok(Report { pid, version, pause_us, closed_connections, offline })
 }
@@ -186,6 +193,7 @@ fn pass_state(server: &Server, heir: &mut Heir) -> Result<usize> {
         let shrunk = backend.info().fault? == longbus_block::Error::Shrunk;
         Some((name, if shrunk { Fault::Shrunk } else { Fault::SyncFailed }))
     });
+    ensure!(!server.succession.stop_was_asked.load(Ordering::SeqCst), "the server is stopping");
     let moved = parcel.descriptors.len();
     let extra = CONFIRM_PATIENCE_PER_CONNECTION * moved.try_into().unwrap_or(u32::MAX);
     heir.channel.deadline = Some(Instant::now() + CONFIRM_PATIENCE + extra);

@@ -149,3 +149,18 @@ fn a_new_process_that_dies_hangs_or_cannot_read_changes_nothing() {
         progress();
     });
 }
+
+#[test]
+fn a_signal_to_stop_wins_over_an_upgrade_that_is_getting_ready() {
+    let folder = Folder::new();
+    let mut server = folder.serve("disk.img");
+    // The server starts `sh serve ...`, which reads this.
+    let script = format!("kill $PPID; sleep 2; exec '{LONGBUS}' serve \"$@\"");
+    fs::write(folder.path("serve"), script).unwrap();
+    let mut upgrade = UnixStream::connect(folder.path("longbus.sock")).unwrap();
+    let call = json!({ "id": 1, "method": "longbus_upgrade", "params": { "binary": "/bin/sh" } });
+    upgrade.write_all(call.to_string().as_bytes()).unwrap();
+    assert!(server.exit().success());
+    let log = server.log();
+    assert!(log.contains("flushing every disk") && !log.contains("has taken over"), "{log}");
+}
