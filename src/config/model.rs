@@ -201,6 +201,13 @@ impl Model {
                 "the reservations of an rbd: disk are kept in Ceph; leave their file out",
             ));
         }
+        if let Object::Namespace(Namespace { disk, disable_reservations: true, .. }) = object
+            && self.disk(disk)?.storage.rbd().is_some()
+        {
+            return Err(Error::invalid(
+                "an rbd: disk must obey the reservations made through other gateways; leave them on",
+            ));
+        }
         self.check_ana(object)?;
         let key = object.key();
         for thing in object.exclusive() {

@@ -7,6 +7,7 @@ use longbus_host::wire::feature::notice;
 use longbus_host::wire::opcode::nvm;
 use longbus_host::{AnaState, Controller, Data};
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
 
 use crate::rig::{Gateway, Image, PATIENCE, cluster_file, eventually};
 
@@ -51,6 +52,8 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
         let memory = controller.namespace(2).unwrap();
         controller.io_queue(2).unwrap().write(&memory, 0, &[1; 512]).unwrap();
     }
+    let resize = gateway.try_call("bdev_rbd_resize", json!({ "name": "export1", "new_size": 64 }));
+    assert!(resize["error"]["message"].to_string().contains("does not answer"), "{resize}");
     leaving.signal(Signal::TERM);
     assert!(leaving.child.wait().unwrap().success());
 

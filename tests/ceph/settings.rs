@@ -26,6 +26,7 @@ fn what_cannot_work_is_refused_without_a_cluster() {
         (r#"disk = "rbd:p/i", direct = true"#, "never cached"),
         (r#"disk = "rbd:p/i", protection = { type = 1 }"#, "not supported on rbd"),
         (r#"disk = "rbd:p/i", reservation_file = "kept""#, "kept in Ceph"),
+        (r#"disk = "rbd:p/i", reservations = false"#, "other gateways"),
         (r#"disk = "rbd:p/i", ceph.rbd_cache = "true""#, "always false"),
         (r#"disk = "rbd:p/i", ceph.key = "hunter2""#, "is a secret"),
         (r#"disk = "mem:1M", ceph.user = "a""#, "for rbd: disks"),

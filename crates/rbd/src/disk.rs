@@ -143,6 +143,10 @@ impl Backend for RbdDisk {
             let session = self.gateway.session()?;
             match size_bytes {
                 Some(_) if self.read_only => return Err(ErrorKind::ReadOnlyFilesystem.into()),
+                // It would wait for as long as the outage lasts.
+                Some(_) if !self.gateway.state().is_reachable() => {
+                    return Err(io::Error::new(ErrorKind::NotConnected, "Ceph does not answer"));
+                }
                 Some(size_bytes) => session.image.grow(size_bytes)?,
                 None => {}
             }

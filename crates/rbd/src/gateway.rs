@@ -65,7 +65,7 @@ pub struct State {
 }
 
 impl State {
-    fn is_reachable(&mut self) -> bool {
+    pub fn is_reachable(&mut self) -> bool {
         self.gate.is_in_touch(now()) && self.session.is_some()
     }
 
