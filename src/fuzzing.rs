@@ -2,6 +2,8 @@
 //!
 //! Changes are made to a model with no target behind it, so no input opens a file or a port.
 
+mod records;
+
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -9,6 +11,7 @@ use crc_fast::CrcAlgorithm;
 use longbus_fuzzing::{Harness, mutate_json};
 use serde_json::{Value, json};
 
+pub use self::records::RECORDS;
 use crate::config::{Command, Model, Object, file, import};
 use crate::rpc::{self, Method, Params};
 use crate::serve::effects::Effects;

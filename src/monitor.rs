@@ -1,7 +1,7 @@
 //! Seeing a running server: `status`, `top` and Prometheus metrics, all made from one [`Snapshot`].
 
 pub mod client;
-mod http;
+pub mod http;
 mod prometheus;
 pub mod reopen;
 mod snapshot;

@@ -42,7 +42,7 @@ impl Writer {
 }
 
 /// Reads the frames of a capture.
-pub(super) struct Reader<R = BufReader<File>> {
+pub struct Reader<R = BufReader<File>> {
     file: R,
     swapped: bool,
 }
@@ -55,7 +55,7 @@ impl Reader {
 }
 
 impl<R: BufRead> Reader<R> {
-    fn new(file: R) -> Result<Self> {
+    pub fn new(file: R) -> Result<Self> {
         let mut reader = Self { file, swapped: false };
         let [mut magic, .., mut link] = reader.words::<6>()?;
         let known = |magic| matches!(magic, MAGIC_MICROSECONDS | MAGIC_NANOSECONDS);
@@ -68,7 +68,7 @@ impl<R: BufRead> Reader<R> {
     }
 
     /// Reads the next frame, or returns false at the end.
-    pub(super) fn read(&mut self, frame: &mut Vec<u8>) -> Result<bool> {
+    pub fn read(&mut self, frame: &mut Vec<u8>) -> Result<bool> {
         if self.file.fill_buf()?.is_empty() {
             return Ok(false);
         }

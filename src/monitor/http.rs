@@ -101,7 +101,7 @@ impl Client {
 }
 
 /// `None` until the request is whole.
-fn respond(bytes: &[u8], page: &impl Fn() -> String) -> Option<String> {
+pub fn respond(bytes: &[u8], page: &impl Fn() -> String) -> Option<String> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(bytes);

@@ -105,6 +105,13 @@ fn grow_descriptor_table(any: impl AsFd, count: usize) {
     let _ = rustix::io::fcntl_dupfd_cloexec(any, highest);
 }
 
+/// Takes frames until one is refused or the socket ends, and counts them.
+#[cfg(any(test, fuzzing))]
+pub fn count_frames(socket: std::os::unix::net::UnixStream) -> usize {
+    let mut channel = channel::Channel::new(socket);
+    std::iter::from_fn(|| channel.receive().ok()).count()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

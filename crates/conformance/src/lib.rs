@@ -20,6 +20,7 @@
 mod commands;
 mod link;
 mod model;
+pub mod rdma;
 mod rig;
 pub mod simulation;
 pub mod suite;

@@ -11,6 +11,7 @@ use longbus_conformance::{Data, NQN, Queue, Rig, blocks, reservation};
 use longbus_wire::Command;
 use longbus_wire::opcode::{admin, nvm};
 
+use crate::target::reset_on_close;
 use crate::{Harness, mutate_bytes};
 
 /// The harness.
@@ -28,10 +29,8 @@ fn is_taken_over(edits: &[u8]) -> bool {
         // The rig's own parser would object to answers that it did not ask for.
         rig.stall(queue, true);
         rig.submit(queue, blocks(nvm::READ, 0, 512), Data::In(512));
-        let link: &mut TcpLink = rig.link(queue);
-        link.bytes_per_send = usize::MAX;
-        // A reset leaves no port waiting.
-        rustix::net::sockopt::set_socket_linger(&link.socket, Some(Duration::ZERO)).unwrap();
+        rig.link::<TcpLink>(queue).bytes_per_send = usize::MAX;
+        reset_on_close(&mut rig, queue);
     }
     rig.advance(Duration::from_secs(1));
     rig.target.subsystem_status(NQN).unwrap();

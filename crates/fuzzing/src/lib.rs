@@ -12,8 +12,11 @@ pub mod handover;
 pub mod host;
 mod input;
 mod mutate;
+pub mod rdma;
+pub mod reservations;
 pub mod roce;
 pub mod target;
+pub mod tls;
 
 use std::path::Path;
 use std::{fs, io, panic};

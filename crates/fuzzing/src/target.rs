@@ -27,17 +27,17 @@ use crate::{Harness, mutate_bytes};
 pub const HARNESS: Harness = Harness { run, seeds, mutate: mutate_bytes };
 
 /// The connections: a controller's two, one that has yet to Connect, and one before its ICReq.
-const ADMIN: u8 = 0;
-const IO: u8 = 1;
-const INITIALISED: u8 = 2;
+pub(crate) const ADMIN: u8 = 0;
+pub(crate) const IO: u8 = 1;
+pub(crate) const INITIALISED: u8 = 2;
 const NEW: u8 = 3;
 const RAW: u8 = 0 << 2;
-const CAPSULE: u8 = 1 << 2;
+pub(crate) const CAPSULE: u8 = 1 << 2;
 /// Answers the latest R2T, with flags, an offset and data.
 const DATA: u8 = 2 << 2;
-const WAIT: u8 = 3 << 2;
+pub(crate) const WAIT: u8 = 3 << 2;
 /// Lets the next message go in the same segment.
-const HOLD: u8 = 1 << 4;
+pub(crate) const HOLD: u8 = 1 << 4;
 
 fn run(input: &[u8]) {
     replies(input);
@@ -72,16 +72,18 @@ fn replies(input: &[u8]) -> [Vec<u8>; 4] {
     }
     exchange(&mut rig, queues, &mut received);
     let _: identify::Controller = rig.identify(bystander, identify::cns::CONTROLLER, 0);
-    for queue in [bystander].into_iter().chain(queues) {
-        // A reset leaves no port waiting.
-        let socket = &rig.link::<TcpLink>(queue).socket;
-        rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)).unwrap();
-    }
+    [bystander].into_iter().chain(queues).for_each(|queue| reset_on_close(&mut rig, queue));
     received
 }
 
+/// A reset leaves no port waiting.
+pub(crate) fn reset_on_close(rig: &mut Rig, queue: Queue) {
+    let socket = &rig.link::<TcpLink>(queue).socket;
+    rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)).unwrap();
+}
+
 /// Namespace 2 lends its memory, and namespace 3 has protection information.
-fn add_memory_disks(rig: &Rig) {
+pub(crate) fn add_memory_disks(rig: &Rig) {
     let format = Format::new(Type::One, Guard::Crc16);
     for protection in [None, Some(Protection::new(format, false))] {
         let mut options = NamespaceOptions::default();
@@ -116,7 +118,7 @@ fn exchange(rig: &mut Rig, queues: [Queue; 4], received: &mut [Vec<u8>; 4]) {
 }
 
 /// A command whose data comes along, or else one that moves `len` bytes.
-fn capsule(queue: u8, mut command: Command, data: &[u8], len: u32) -> Vec<u8> {
+pub(crate) fn capsule(queue: u8, mut command: Command, data: &[u8], len: u32) -> Vec<u8> {
     command.cid.set(command.opcode.into());
     command.flags |= 0x40;
     command.sgl = match data {
@@ -126,7 +128,7 @@ fn capsule(queue: u8, mut command: Command, data: &[u8], len: u32) -> Vec<u8> {
     [&[queue | CAPSULE], command.as_bytes(), data].concat()
 }
 
-fn admin_seed() -> Vec<Vec<u8>> {
+pub(crate) fn admin_seed() -> Vec<Vec<u8>> {
     let call = |command, len| capsule(ADMIN, command, &[], len);
     let configure = |bits: u32| call(fabrics::property_set(property::CC, bits.into()), 0);
     let mut seed = Vec::from([0, 1, 2, 3].map(|cns| call(identify::command(cns, 1), 4096)));
@@ -139,7 +141,7 @@ fn admin_seed() -> Vec<Vec<u8>> {
     seed
 }
 
-fn io_seed(nsid: u32, block_bytes: u16) -> Vec<Vec<u8>> {
+pub(crate) fn io_seed(nsid: u32, block_bytes: u16) -> Vec<Vec<u8>> {
     let (block, len) = (vec![0; block_bytes.into()], u32::from(block_bytes));
     let blocks = |opcode, nlb| Command::blocks(opcode, nsid, 8, nlb);
     let with = |opcode, cdw10: u32, cdw11: u32| {

@@ -24,6 +24,8 @@
 mod client;
 mod disk;
 mod ffi;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gate;
 mod gateway;
 mod image;

@@ -160,7 +160,6 @@ mod tests {
     #[test]
     fn mangled_frames_are_judged_without_a_panic() {
         let mut random = fastrand::Rng::with_seed(7);
-        let admission = Admission::new(OWN, true);
         let mut verdicts = std::collections::HashSet::new();
         for round in 0..20_000 {
             let mut frame = datagram(["192.0.2.1:9", "[2001:db8::1]:9"][round % 2], &[1; 40]);
@@ -168,9 +167,7 @@ mod tests {
                 frame[random.usize(..64)] = random.u8(..);
             }
             frame.truncate(random.usize(..200));
-            verdicts.insert(admission.check(frame.chunks(random.usize(1..200))));
-            assert!(Filter::matching(&frame).count() <= 8);
-            let _ = UdpHeaders::parse(&frame);
+            verdicts.insert(crate::fuzzing::judge(&frame, random.usize(1..200)));
         }
         assert_eq!(verdicts.len(), 5, "{verdicts:?}");
     }

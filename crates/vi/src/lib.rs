@@ -41,6 +41,8 @@ mod domain;
 mod error;
 mod event;
 mod filter;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod headers;
 mod interface;
 mod memory;

@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use longbus_conformance::rdma::{free_address, listen};
 use longbus_conformance::{DISK_BYTES, Model, NQN, noise};
 use longbus_host::{Controller, Data, Error, Options};
 use longbus_target::{NamespaceOptions, SubsystemOptions, Target};
@@ -10,8 +11,6 @@ use longbus_wire::Address;
 use longbus_wire::log::trtype;
 use longbus_wire::opcode::nvm;
 use serde_json::{Value, json};
-
-use crate::link::{free_address, listen};
 
 fn serve(change: impl FnOnce(&mut longbus_target::Options)) -> (Target, Address) {
     let (mut options, mut open) = (longbus_target::Options::default(), SubsystemOptions::default());

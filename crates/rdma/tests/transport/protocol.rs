@@ -1,5 +1,6 @@
 //! Private data, descriptors, credits and faults.
 
+use longbus_conformance::rdma::{Rdma, RdmaLink, capsule, keyed, offset};
 use longbus_conformance::{Data, Queue, Rig, blocks, flush, noise};
 use longbus_target::transport::Factory;
 use longbus_verbs::{Access, Buffer, Error, Parameters, RemoteSlice};
@@ -7,8 +8,6 @@ use longbus_wire::opcode::nvm;
 use longbus_wire::zerocopy::FromBytes;
 use longbus_wire::{Command, Status, identify};
 use serde_json::json;
-
-use crate::link::{Rdma, RdmaLink, capsule, keyed, offset};
 
 fn counter(rig: &Rig, name: &str) -> u64 {
     let groups = rig.statistics().into_iter().flat_map(|group| group.transports);

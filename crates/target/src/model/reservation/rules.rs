@@ -207,7 +207,7 @@ impl Reservations {
             return Err(CONFLICT);
         }
         let mut new = Self { last: Some((host, change.kind)), ..self.clone() };
-        new.sequence += 1;
+        new.sequence = new.sequence.checked_add(1).ok_or(Status::INTERNAL_ERROR)?;
         new.persist = change.persist.unwrap_or(new.persist);
         new.apply(host, change)?;
         if !matches!(change.kind, Kind::Acquire | Kind::Release | Kind::SetPersistence) {

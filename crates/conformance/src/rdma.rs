@@ -2,10 +2,10 @@
 //! target's code. Each link has an engine of its own, which moves only when the rig steps it.
 
 use std::collections::{HashMap, VecDeque};
+use std::error::Error;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use longbus_conformance::{Data, Fabric, Link, Reply};
 use longbus_target::Target;
 use longbus_verbs::{
     self as verbs, Access, Buffer, CompletionQueue, Device, Domain, ExposedMemory, MemoryRegion,
@@ -16,9 +16,12 @@ use longbus_wire::zerocopy::{FromBytes, IntoBytes};
 use longbus_wire::{Address, Command, Completion};
 use serde_json::Value;
 
+use crate::{Data, Fabric, Link, Reply};
+
 const PATIENCE: Duration = Duration::from_secs(60);
 const ENTRIES: usize = 256;
-const CAPSULE_BYTES: usize = 8192;
+/// The longest capsule that a link can send.
+pub const CAPSULE_BYTES: usize = 8192;
 
 /// An address on loopback that no other test has.
 pub fn free_address() -> Address {
@@ -26,6 +29,7 @@ pub fn free_address() -> Address {
     Address::new("rdma", (ip, 0).into())
 }
 
+/// Creates the transport with `options`, and listens at a free address.
 pub fn listen(target: &Target, options: &Value) -> Address {
     target.register_transport(longbus_rdma::Rdma).unwrap();
     target.create_transport("rdma", options).unwrap();
@@ -41,6 +45,7 @@ pub struct Rdma {
     pub invalidate: bool,
     /// Changes what the host asks for.
     pub offer: Option<fn(&mut Parameters)>,
+    /// The transport's options.
     pub options: Value,
 }
 
@@ -50,7 +55,11 @@ impl Fabric for Rdma {
     }
 
     fn dial(&mut self, address: &Address, depth: u16, seed: u64) -> Box<dyn Link> {
-        Box::new(RdmaLink::new(self.clone(), address.socket, depth, seed).unwrap())
+        let mut offer = Parameters::default();
+        offer.private_data = [0, 0, depth, depth - 1].map(u16::to_le_bytes).concat();
+        (offer.responder_resources, offer.initiator_depth) = (128, 0);
+        self.offer.inspect(|change| change(&mut offer));
+        Box::new(RdmaLink::new(self.clone(), address.socket, &offer, seed).unwrap())
     }
 }
 
@@ -65,6 +74,7 @@ pub fn offset(start: u64, len: usize, identifier: u8) -> Vec<u8> {
     [&start.to_le_bytes()[..], &len.to_le_bytes()[..7], &[identifier]].concat()
 }
 
+/// A command with this descriptor, followed by `data`.
 pub fn capsule(command: Command, descriptor: &[u8], data: &[u8]) -> Vec<u8> {
     [&command.as_bytes()[..24], descriptor, &command.as_bytes()[40..], data].concat()
 }
@@ -75,12 +85,16 @@ struct Pending {
     is_read: bool,
 }
 
+/// The host's end of one queue pair.
 pub struct RdmaLink {
     /// Capsules that wait to be sent, which a test may add to.
     pub unsent: VecDeque<Vec<u8>>,
     /// How the handshake ended.
     pub outcome: Option<verbs::Result<verbs::Connection>>,
+    /// For exposing memory of a test's own.
     pub domain: Domain,
+    /// While this is set, responses go here unchecked, and not to the rig.
+    pub responses: Option<Vec<Vec<u8>>>,
     handshake: Option<Operation<verbs::Connection>>,
     pair: QueuePair,
     completions: CompletionQueue<Option<Buffer>>,
@@ -96,7 +110,13 @@ pub struct RdmaLink {
 }
 
 impl RdmaLink {
-    fn new(fabric: Rdma, to: SocketAddr, depth: u16, seed: u64) -> anyhow::Result<Self> {
+    /// Starts to connect.
+    pub fn new(
+        fabric: Rdma,
+        to: SocketAddr,
+        offer: &Parameters,
+        seed: u64,
+    ) -> Result<Self, Box<dyn Error>> {
         let mut options = verbs::Options::default();
         options.engine.progress = Progress::Caller;
         let device = Device::towards(to.ip(), &options)?;
@@ -109,16 +129,13 @@ impl RdmaLink {
         for buffer in all.split_to(ENTRIES * 16).into_chunks(16) {
             pair.receive(&mut completions, 0, Some(buffer)).unwrap();
         }
-        let mut offer = Parameters::default();
-        offer.private_data = [0, 0, depth, depth - 1].map(u16::to_le_bytes).concat();
-        (offer.responder_resources, offer.initiator_depth) = (128, 0);
-        fabric.offer.inspect(|change| change(&mut offer));
         let found = device.resolve_address(to, Transport::Rc, PATIENCE)?.wait()?;
         let route = found.resolve_route(PATIENCE)?.wait()?;
         Ok(Self {
             unsent: VecDeque::new(),
             outcome: None,
-            handshake: Some(route.connect(&pair, &offer, PATIENCE)?),
+            responses: None,
+            handshake: Some(route.connect(&pair, offer, PATIENCE)?),
             domain,
             pair,
             completions,
@@ -228,7 +245,10 @@ impl Link for RdmaLink {
             match (opcode, payload) {
                 _ if status.is_err() => self.closed = true,
                 (Opcode::Receive, Some(buffer)) => {
-                    replies.push(self.reply(&buffer[..len], invalidated));
+                    match &mut self.responses {
+                        Some(responses) => responses.push(buffer[..len].to_vec()),
+                        None => replies.push(self.reply(&buffer[..len], invalidated)),
+                    }
                     self.pair.receive(&mut self.completions, 0, Some(buffer)).unwrap();
                 }
                 (_, buffer) => self.free.extend(buffer),
