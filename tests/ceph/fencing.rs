@@ -1,13 +1,13 @@
 //! Reservations across gateways, and gateways that are slow, frozen or shut out.
 
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use longbus_host::Reserve;
 use longbus_host::wire::Status;
 use rustix::process::Signal;
 
-use crate::rig::{Gateway, Host, Image, eventually, is_blocklisted, run};
+use crate::rig::{Gateway, Host, Image, cluster_file, eventually, is_blocklisted, run};
 
 const CONFLICT: Status = Status::RESERVATION_CONFLICT;
 const SUCCESS: Status = Status::SUCCESS;
@@ -206,12 +206,9 @@ fn a_change_that_nobody_announced_is_found() {
     record["held"]["holder"] = uuid::Uuid::from_bytes([2; 16]).to_string().into();
     record["sequence"] = 100.into();
     let mut ledger = image.ledger();
-    let revision = u64::from_le_bytes(*b"AAAAAAAA");
+    let revision = ledger["revision"].as_u64().unwrap() + 1;
     (ledger["revision"], ledger["record_revision"]) = (revision.into(), revision.into());
-    let file = gateway.folder.path().join("ledger");
-    fs::write(&file, format!("{ledger}\n{record}")).unwrap();
-    run(&format!("rados --pool rbd put {name} {}", file.display()));
-    run(&format!("rados --pool rbd setxattr {name} revision AAAAAAAA"));
+    image.replace_ledger(&ledger, &record.to_string());
     eventually("host 1 is fenced", || holder.write(1) == CONFLICT);
 }
 
@@ -225,4 +222,37 @@ fn a_gateway_whose_ledger_was_deleted_does_not_write() {
     let _other = image.gateway();
     eventually("it refuses the new ledger", || gateway.log().contains("made anew"));
     assert_eq!(gateway.host(1).write(1), Status::PATH_INACCESSIBLE);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_ledger_that_was_made_anew_is_noticed_even_at_the_same_revision() {
+    let image = Image::new("remade");
+    let gateway = image.gateway();
+    assert_eq!(gateway.host(1).write(1), Status::SUCCESS);
+    let mut ledger = image.ledger();
+    ledger["birth"] = uuid::Uuid::max().to_string().into();
+    image.replace_ledger(&ledger, "");
+    eventually("it refuses the new ledger", || gateway.log().contains("made anew"));
+    assert_eq!(gateway.host(1).write(2), Status::PATH_INACCESSIBLE);
+}
+
+#[test]
+#[ignore = "needs a cluster"]
+fn without_the_right_to_blocklist_writes_wait_for_a_dead_gateway() {
+    let image = Image::new("unarmed");
+    let keyring = cluster_file("unarmed.keyring");
+    let export = format!("rbd:rbd/unarmed,user=unarmed,keyring={}", keyring.display());
+    let (dead, gateway) = (image.gateway(), Gateway::serve(&export));
+    let mut host = gateway.host(1);
+    drop(dead);
+    // The last roll call covers writes for a second.
+    thread::sleep(Duration::from_millis(1100));
+    thread::scope(|scope| {
+        let write = scope.spawn(|| host.write(1));
+        eventually("it says why", || gateway.log().contains("cannot blocklist"));
+        assert!(!write.is_finished() && gateway.host(2).read(0, 512) == [0; 512]);
+        // One that has the right clears the way.
+        assert_eq!(image.gateway().host(3).write(1), Status::SUCCESS);
+    });
 }

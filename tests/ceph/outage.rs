@@ -1,6 +1,7 @@
 //! A cluster that does not answer. Nothing else may use it meanwhile.
 
-use std::fs;
+use std::time::Duration;
+use std::{fs, thread};
 
 use longbus_host::wire::Status;
 use longbus_host::wire::feature::notice;
@@ -11,9 +12,9 @@ use serde_json::json;
 
 use crate::rig::{Gateway, Image, PATIENCE, cluster_file, eventually};
 
-fn signal_osd(signal: Signal) {
-    let pid = fs::read_to_string(cluster_file("osd.pid")).unwrap().trim().parse().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+fn signal(daemon: &str, signal: Signal) {
+    let pid = fs::read_to_string(cluster_file(&format!("{daemon}.pid"))).unwrap();
+    kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal).unwrap();
 }
 
 fn states_after_event(controller: &Controller) -> Vec<AnaState> {
@@ -35,7 +36,7 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
     let namespace = reader.namespace(1).unwrap();
     let mut queues: Vec<_> = (0..12).map(|_| reader.io_queue(100).unwrap()).collect();
 
-    signal_osd(Signal::STOP);
+    signal("osd", Signal::STOP);
     // More than librados would take without making every I/O thread wait.
     for queue in &mut queues {
         let read = namespace.command(nvm::READ, 0, 512).unwrap();
@@ -57,7 +58,7 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
     leaving.signal(Signal::TERM);
     assert!(leaving.child.wait().unwrap().success());
 
-    signal_osd(Signal::CONT);
+    signal("osd", Signal::CONT);
     assert_eq!(states_after_event(&host.controller), [AnaState::Optimized; 2]);
     assert_eq!((host.write(5), gateway.is_online(1)), (Status::SUCCESS, true));
     eventually("the late gateway opens the image", || late.is_online(1));
@@ -66,4 +67,26 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
     assert_eq!((&image.ledger()["evictions"], image.members().len()), (&1.into(), 3));
     late.signal(Signal::TERM);
     assert!(late.child.wait().unwrap().success());
+}
+
+#[test]
+#[ignore = "needs a cluster to itself"]
+fn without_monitors_io_goes_on_until_a_gateway_must_be_shut_out() {
+    let image = Image::new("leaderless");
+    let (gateway, dead) = (image.gateway(), image.gateway());
+    let mut host = gateway.host(1);
+    signal("mon", Signal::STOP);
+    assert_eq!((host.write(1), dead.host(2).read(0, 4096)), (Status::SUCCESS, vec![1; 4096]));
+    drop(dead);
+    // The last roll call covers writes for a second.
+    thread::sleep(Duration::from_millis(1100));
+    thread::scope(|scope| {
+        let write = scope.spawn(|| host.write(2));
+        thread::sleep(Duration::from_secs(6));
+        let (waited, read) = (!write.is_finished(), gateway.host(3).read(0, 4096));
+        signal("mon", Signal::CONT);
+        assert!(waited && read == [1; 4096]);
+        assert_eq!(write.join().unwrap(), Status::SUCCESS);
+    });
+    assert_eq!((image.members().len(), host.read(0, 4096)), (1, vec![2; 4096]));
 }

@@ -22,12 +22,17 @@ pub fn cluster_file(name: &str) -> PathBuf {
     PathBuf::from(env::var_os("TEST_CLUSTER").expect("run tests/root/ceph.test")).join(name)
 }
 
-/// Runs one of Ceph's programs as the administrator, and returns its output.
-pub fn run(line: &str) -> Vec<u8> {
+/// One of Ceph's programs, as the administrator.
+fn ceph_command(line: &str) -> Command {
     let (program, args) = line.split_once(' ').unwrap();
     let mut command = Command::new(program);
-    let output =
-        command.args(args.split(' ')).env("CEPH_CONF", cluster_file("ceph.conf")).output().unwrap();
+    command.args(args.split(' ')).env("CEPH_CONF", cluster_file("ceph.conf"));
+    command
+}
+
+/// Returns its output.
+pub fn run(line: &str) -> Vec<u8> {
+    let output = ceph_command(line).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     output.stdout
 }
@@ -77,6 +82,18 @@ impl Image {
     pub fn ledger(&self) -> Value {
         let stored = run(&format!("rados --pool rbd get {} -", self.ledger_name()));
         serde_json::from_slice(stored.split(|&byte| byte == b'\n').next().unwrap()).unwrap()
+    }
+
+    /// Stores a ledger behind the gateways' backs.
+    pub fn replace_ledger(&self, ledger: &Value, record: &str) {
+        let (name, file) = (self.ledger_name(), cluster_file(&format!("{}.ledger", self.0)));
+        fs::write(&file, format!("{ledger}\n{record}")).unwrap();
+        run(&format!("rados --pool rbd put {name} {}", file.display()));
+        let birth: uuid::Uuid = ledger["birth"].as_str().unwrap().parse().unwrap();
+        let revision = ledger["revision"].as_u64().unwrap().to_le_bytes();
+        fs::write(&file, [&revision[..], birth.as_bytes()].concat()).unwrap();
+        let mut set = ceph_command(&format!("rados --pool rbd setxattr {name} stamp"));
+        assert!(set.stdin(fs::File::open(file).unwrap()).status().unwrap().success());
     }
 
     /// The addresses of its gateways, oldest first.

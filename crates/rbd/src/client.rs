@@ -13,8 +13,8 @@ use crate::options::{FIXED, Options};
 
 /// How long a gateway that was shut out stays on the blocklist: 30 days.
 const BLOCKLIST_SECONDS: u32 = 2_592_000;
-/// The attribute that says which revision of an object is stored.
-const REVISION: &CStr = c"revision";
+/// The attribute that holds an object's [`Stamp`].
+const STAMP: &CStr = c"stamp";
 /// Settings that only [`Options::ceph`] overrides.
 const PREFERRED: [(&str, &str); 3] = [
     ("client_mount_timeout", "15"),
@@ -23,6 +23,9 @@ const PREFERRED: [(&str, &str); 3] = [
     // make a call wait without it.
     ("rbd_non_blocking_aio", "false"),
 ];
+
+/// Tells one version of an object from every other.
+pub type Stamp = [u8; 24];
 
 /// Why an image cannot be opened, and what to do about it.
 #[derive(Debug)]
@@ -197,29 +200,35 @@ impl Pool {
         Ok(bytes)
     }
 
-    /// The revision that an object was last [stored](Self::store) with.
-    pub fn revision(&self, object: &CStr) -> io::Result<u64> {
-        let (get, mut bytes) = (self.client.api.rados_getxattr, [0; 8]);
+    /// The stamp that an object was last [stored](Self::store) with.
+    pub fn stamp(&self, object: &CStr) -> io::Result<Stamp> {
+        let (get, mut stamp) = (self.client.api.rados_getxattr, [0; _]);
         // SAFETY: the buffer has that length.
         check(unsafe {
-            get(self.handle, object.as_ptr(), REVISION.as_ptr(), bytes.as_mut_ptr(), 8)
+            get(self.handle, object.as_ptr(), STAMP.as_ptr(), stamp.as_mut_ptr(), stamp.len())
         })?;
-        Ok(u64::from_le_bytes(bytes))
+        Ok(stamp)
     }
 
-    /// Stores `revision` of an object. Returns false, having done nothing, unless it has the one
-    /// before; or for the first, unless it does not exist.
-    pub fn store(&self, object: &CStr, revision: u64, contents: &[u8]) -> io::Result<bool> {
+    /// Stores an object with the stamp `new`. Returns false, having done nothing, unless it has the
+    /// stamp `old`; or for none, unless it does not exist.
+    pub fn store(
+        &self,
+        object: &CStr,
+        (old, new): (Option<Stamp>, Stamp),
+        contents: &[u8],
+    ) -> io::Result<bool> {
         let change = Change::new(self.client.api);
-        let (api, op, name) = (change.api, change.handle, REVISION.as_ptr());
-        let (old, new) = ((revision - 1).to_le_bytes(), revision.to_le_bytes());
+        let (api, op, name, len) = (change.api, change.handle, STAMP.as_ptr(), new.len());
         // SAFETY: the operation is live, and copies the bytes, which have the lengths given.
         let result = unsafe {
-            match revision {
-                1 => (api.rados_write_op_create)(op, ffi::CREATE_EXCLUSIVE, ptr::null()),
-                _ => (api.rados_write_op_cmpxattr)(op, name, ffi::XATTR_EQUALS, old.as_ptr(), 8),
+            match old {
+                None => (api.rados_write_op_create)(op, ffi::CREATE_EXCLUSIVE, ptr::null()),
+                Some(old) => {
+                    (api.rados_write_op_cmpxattr)(op, name, ffi::XATTR_EQUALS, old.as_ptr(), len)
+                }
             }
-            (api.rados_write_op_setxattr)(op, name, new.as_ptr(), 8);
+            (api.rados_write_op_setxattr)(op, name, new.as_ptr(), len);
             (api.rados_write_op_write_full)(op, contents.as_ptr(), contents.len());
             (api.rados_write_op_operate)(op, self.handle, object.as_ptr(), ptr::null_mut(), 0)
         };

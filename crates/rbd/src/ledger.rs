@@ -1,6 +1,7 @@
 //! The object in which the gateways of an image keep what they share.
 //!
-//! It is one line of JSON, and then the bytes of the record.
+//! It is one line of JSON, and then the bytes of the record. Its attribute `stamp` is the revision,
+//! least significant byte first, and then the bytes of the birth.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -8,6 +9,8 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
+
+use crate::client::Stamp;
 
 const VERSION: u32 = 1;
 
@@ -58,6 +61,18 @@ impl Member {
 impl Ledger {
     pub fn new() -> Self {
         Self { version: VERSION, birth: Uuid::new_v4(), ..Self::default() }
+    }
+
+    /// `None` until it has been stored.
+    pub fn stamp(&self) -> Option<Stamp> {
+        (self.revision > 0).then(|| self.stamp_at(self.revision))
+    }
+
+    pub fn stamp_at(&self, revision: u64) -> Stamp {
+        let mut stamp = [0; _];
+        stamp[..8].copy_from_slice(&revision.to_le_bytes());
+        stamp[8..].copy_from_slice(self.birth.as_bytes());
+        stamp
     }
 
     pub fn encode(&self) -> io::Result<Vec<u8>> {
@@ -124,6 +139,7 @@ mod tests {
         let ledger = Ledger::decode(FIRST_FORMAT.as_bytes()).unwrap();
         assert_eq!((ledger.revision, &ledger.record[..]), (9, &b"any\nbytes"[..]));
         assert_eq!(ledger.encode().unwrap(), FIRST_FORMAT.as_bytes());
+        assert_eq!(ledger.stamp(), Some(*b"\x09\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07"));
         let later = Ledger::decode(br#"{"version":2}"#).unwrap_err();
         assert!(later.to_string().contains("later release"));
         assert!(

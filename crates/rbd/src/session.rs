@@ -137,10 +137,12 @@ impl Parts {
 
     /// Stores the next revision, unless somebody else has.
     pub fn store_ledger(&self, ledger: &mut Ledger) -> io::Result<bool> {
+        let old = ledger.stamp();
         ledger.revision = ledger.revision.saturating_add(1);
+        let stamps = (old, ledger.stamp_at(ledger.revision));
         match ledger.encode()? {
             stored if stored.len() >= MAX_LEDGER_BYTES => Err(ErrorKind::FileTooLarge.into()),
-            stored => self.home.store(&self.ledger_name, ledger.revision, &stored),
+            stored => self.home.store(&self.ledger_name, stamps, &stored),
         }
     }
 }

@@ -123,12 +123,15 @@ impl Gateway {
 
     fn look(&self, session: &Session) -> io::Result<()> {
         let rumoured = self.state().rumoured;
-        let revision = session.home.revision(&session.ledger_name).inspect_err(|error| {
+        let stamp = session.home.stamp(&session.ledger_name).inspect_err(|error| {
             if error.kind() == ErrorKind::NotFound {
                 self.lapse(session, "its ledger was deleted");
             }
         })?;
-        if revision != self.state().in_force {
+        let state = self.state();
+        let in_force = state.ledger.stamp_at(state.in_force);
+        drop(state);
+        if stamp != in_force {
             let ledger = session.read_ledger()?;
             self.check_membership(session, &ledger)?;
             self.apply(session, ledger)?;

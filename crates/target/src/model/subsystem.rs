@@ -56,6 +56,13 @@ impl Subsystem {
             let hash = Uuid::new_v5(&Uuid::NAMESPACE_OID, nqn.as_bytes());
             format!("{:X}", hash.simple())[..20].to_owned()
         };
+        let controller_ids = options.controller_ids.clone().unwrap_or(CONTROLLER_IDS);
+        let mut state = State { allow_any_host: options.allow_any_host, ..State::default() };
+        // Other servers may offer it too, and until a shared disk is open none knows their
+        // identifiers. From a random start, it is unlikely to repeat one.
+        if options.ana_reporting && controller_ids == CONTROLLER_IDS {
+            state.last_controller_id = fastrand::u16(CONTROLLER_IDS);
+        }
         Self {
             nqn: nqn.to_owned(),
             serial: options.serial.clone().unwrap_or_else(derived_serial),
@@ -64,8 +71,8 @@ impl Subsystem {
             ana_reporting: options.ana_reporting,
             fused: !options.disable_fused,
             handlers: options.handlers.clone(),
-            controller_ids: options.controller_ids.clone().unwrap_or(CONTROLLER_IDS),
-            state: Mutex::new(State { allow_any_host: options.allow_any_host, ..State::default() }),
+            controller_ids,
+            state: Mutex::new(state),
         }
     }
 

@@ -159,6 +159,12 @@ fn controllers_take_their_identifiers_from_the_range() {
 }
 
 #[test]
+fn servers_of_a_multipath_subsystem_do_not_all_start_at_one_identifier() {
+    let first = || reporting().host().identity.data.cntlid.get();
+    assert!([first(), first(), first()] != [first(); 3]);
+}
+
+#[test]
 fn a_hidden_namespace_exists_only_for_its_hosts() {
     let mut rig = rig();
     subsystem(&mut rig, |it| it.ana_reporting = true);
