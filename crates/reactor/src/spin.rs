@@ -10,31 +10,50 @@ use std::time::{Duration, Instant};
 pub struct Spin {
     window: Duration,
     last_work: Option<Instant>,
-    /// How many gaps in a row were longer than the window.
-    misses: u8,
+    /// Rises with each gap that was shorter than the window, and falls with each that was not.
+    credit: u8,
+    /// Counts pieces of work.
+    turn: u8,
 }
 
-/// One long gap may be a hiccup.
-const MISSES_TO_STOP: u8 = 3;
+/// Above one, or work that comes in pairs would be polled for after each pair.
+const CREDIT_TO_POLL: u8 = 2;
+/// Two long gaps may be a hiccup.
+const MOST_CREDIT: u8 = 4;
+/// Waking takes time, so a sleeper sees gaps longer than they are. It polls this seldom to find out.
+const TURNS_PER_TRIAL: u8 = 16;
 
 impl Spin {
     /// Polls for at most `window` after each piece of work.
     pub fn new(window: Duration) -> Self {
-        Self { window, last_work: None, misses: MISSES_TO_STOP }
+        Self { window, last_work: None, credit: 0, turn: 0 }
     }
 
     /// Notes work that was found at `found` and finished at `finished`.
     #[inline]
     pub fn worked(&mut self, found: Instant, finished: Instant) {
-        let soon = self.last_work.is_some_and(|last| found < last + self.window);
-        self.misses = if soon { 0 } else { self.misses.saturating_add(1) };
-        self.last_work = Some(finished);
+        self.credit = match self.is_in_window(found) {
+            true if self.is_trial() => (self.credit + 1).clamp(CREDIT_TO_POLL, MOST_CREDIT),
+            true => (self.credit + 1).min(MOST_CREDIT),
+            false => self.credit.saturating_sub(1),
+        };
+        (self.last_work, self.turn) = (Some(finished), self.turn.wrapping_add(1));
     }
 
     /// Whether to poll again rather than sleep.
     #[inline]
     pub fn should_poll(&self, now: Instant) -> bool {
-        self.misses < MISSES_TO_STOP && self.last_work.is_some_and(|last| now < last + self.window)
+        (self.credit >= CREDIT_TO_POLL || self.is_trial()) && self.is_in_window(now)
+    }
+
+    #[inline]
+    fn is_trial(&self) -> bool {
+        self.turn.is_multiple_of(TURNS_PER_TRIAL)
+    }
+
+    #[inline]
+    fn is_in_window(&self, now: Instant) -> bool {
+        self.last_work.is_some_and(|last| now < last + self.window)
     }
 }
 
@@ -42,17 +61,27 @@ impl Spin {
 mod tests {
     use super::*;
 
+    /// After how many of 160 pieces of work it polls, when `gaps` repeat and waking takes 30 µs.
+    fn polls(spin: &mut Spin, now: &mut Instant, gaps: &[u64]) -> usize {
+        let polled = gaps.iter().cycle().take(160).filter(|&&gap| {
+            let (polled, comes) = (spin.should_poll(*now), *now + Duration::from_micros(gap));
+            assert!(!spin.should_poll(*now + spin.window));
+            let slept = gap > 0 && !spin.should_poll(comes);
+            *now = comes + Duration::from_micros(if slept { 30 } else { 0 });
+            spin.worked(*now, *now);
+            polled
+        });
+        polled.count()
+    }
+
     #[test]
-    fn polling_stops_for_sparse_work_and_resumes_for_dense_work() {
-        let mut spin = Spin::new(Duration::from_micros(50));
-        let mut now = Instant::now();
-        let mut after_gap = |micros| {
-            now += Duration::from_micros(micros);
-            spin.worked(now, now);
-            assert!(!spin.should_poll(now + Duration::from_micros(50)));
-            spin.should_poll(now + Duration::from_micros(49))
-        };
-        let polls = [1000, 10, 1000, 1000, 1000, 1000, 40].map(&mut after_gap);
-        assert_eq!(polls, [false, true, true, true, false, false, true]);
+    fn it_polls_for_dense_work_and_hardly_for_any_other() {
+        let (mut spin, mut now) = (Spin::new(Duration::from_micros(20)), Instant::now());
+        let mut polls = |gaps: &[u64]| polls(&mut spin, &mut now, gaps);
+        assert!(polls(&[35]) <= 10);
+        assert!(polls(&[10]) >= 144, "it starts although waking takes longer than the window");
+        assert_eq!(polls(&[1000, 1000, 10, 10, 10, 10, 10, 10]), 160);
+        assert!(polls(&[1000]) <= 13);
+        assert!(polls(&[1000, 0]) <= 10);
     }
 }

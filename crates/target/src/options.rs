@@ -31,7 +31,7 @@ pub struct Options {
     pub max_connections: usize,
     /// How long a host may take to connect, or to send or take a command's data. 30 s by default.
     pub stall_timeout: Duration,
-    /// The longest that a thread polls for more work before it sleeps. 50 µs by default.
+    /// The longest that a thread polls for more work before it sleeps. 20 µs by default.
     pub spin: Duration,
 }
 
@@ -43,7 +43,7 @@ impl Default for Options {
             max_transfer_bytes: 1 << 20,
             max_connections: 16_384,
             stall_timeout: Duration::from_secs(30),
-            spin: Duration::from_micros(50),
+            spin: Duration::from_micros(20),
         }
     }
 }
