@@ -1,13 +1,13 @@
 //! The whole terminal, for as long as `top` runs.
 
 use std::io::{self, Read};
-use std::mem::MaybeUninit;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::low_level::pipe;
 
@@ -26,7 +26,7 @@ pub enum Key {
 
 /// Dropping it puts the terminal back as it was.
 pub struct Terminal {
-    saved: libc::termios,
+    saved: Termios,
     /// Each is readable after its signals.
     ended: UnixStream,
     resized: UnixStream,
@@ -35,16 +35,13 @@ pub struct Terminal {
 impl Terminal {
     pub fn take() -> Result<Self> {
         let (ended, resized) = (catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?, catch(&[SIGWINCH])?);
-        let mut saved = MaybeUninit::zeroed();
-        // SAFETY: the call writes one `termios`, and `saved` has room for one.
-        check(unsafe { libc::tcgetattr(libc::STDIN_FILENO, saved.as_mut_ptr()) })?;
-        // SAFETY: it holds only integers, which began as zeros.
-        let terminal = Self { saved: unsafe { saved.assume_init() }, ended, resized };
-        let mut mode = terminal.saved;
-        mode.c_lflag &= !(libc::ICANON | libc::ECHO);
-        (mode.c_cc[libc::VMIN], mode.c_cc[libc::VTIME]) = (1, 0);
+        let terminal = Self { saved: termios::tcgetattr(io::stdin())?, ended, resized };
+        let mut mode = terminal.saved.clone();
+        mode.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
+        mode.special_codes[SpecialCodeIndex::VMIN] = 1;
+        mode.special_codes[SpecialCodeIndex::VTIME] = 0;
         // Suspending would leave the shell on this screen.
-        mode.c_cc[libc::VSUSP] = libc::_POSIX_VDISABLE;
+        mode.special_codes[SpecialCodeIndex::VSUSP] = libc::_POSIX_VDISABLE;
         set_mode(&mode)?;
         print(ENTER)?;
         Ok(terminal)
@@ -52,12 +49,9 @@ impl Terminal {
 
     /// Columns and lines. A serial console may not know its own.
     pub fn size(&self) -> (usize, usize) {
-        let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
-        // SAFETY: this request writes one `winsize`, or nothing if it fails.
-        unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &raw mut size) };
-        match (size.ws_col, size.ws_row) {
-            (0, _) | (_, 0) => (80, 24),
-            (columns, lines) => (columns.into(), lines.into()),
+        match termios::tcgetwinsize(io::stdout()).map(|size| (size.ws_col, size.ws_row)) {
+            Ok((0, _) | (_, 0)) | Err(_) => (80, 24),
+            Ok((columns, lines)) => (columns.into(), lines.into()),
         }
     }
 
@@ -115,11 +109,6 @@ fn catch(signals: &[i32]) -> io::Result<UnixStream> {
     Ok(reader)
 }
 
-fn set_mode(mode: &libc::termios) -> io::Result<()> {
-    // SAFETY: the call only reads the `termios`, and keeps no pointer to it.
-    check(unsafe { libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, mode) })
-}
-
-fn check(result: i32) -> io::Result<()> {
-    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+fn set_mode(mode: &Termios) -> rustix::io::Result<()> {
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, mode)
 }
