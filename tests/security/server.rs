@@ -5,9 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
-use std::thread;
-use std::time::{Duration, Instant};
 
+use longbus_testing::eventually;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -90,14 +89,6 @@ impl Site {
 impl Drop for Site {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-fn eventually(done: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !done() {
-        assert!(Instant::now() < deadline, "it did not happen");
-        thread::sleep(Duration::from_millis(20));
     }
 }
 

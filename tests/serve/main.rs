@@ -12,9 +12,9 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
 
 use longbus_host::{Controller, Options};
+use longbus_testing::eventually;
 use longbus_wire::Address;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -126,13 +126,4 @@ impl Drop for Server {
 fn field<'a>(text: &'a str, name: &str) -> &'a str {
     let rest = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     rest.unwrap().split_whitespace().next().unwrap()
-}
-
-#[track_caller]
-fn eventually(mut done: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !done() {
-        assert!(start.elapsed() < Duration::from_secs(30), "it never happened");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }

@@ -1,35 +1,16 @@
 //! What an I/O costs. The counts are for the whole process, so there is only one test here.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use longbus_block::{Backend, FileDisk, FileOptions, Io, MemoryDisk, Op, OpKind, Submitted};
 use longbus_memory::{Buffers, Pool};
 use longbus_reactor::{Events, Reactor};
+use longbus_testing::Counting;
 use tempfile::NamedTempFile;
 
 const DEPTH: usize = 32;
 const SIZE_BYTES: u64 = DEPTH as u64 * 8192;
-
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promises about `layout` are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got this pointer from `System`, with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -51,7 +32,7 @@ fn settle(disk: Arc<dyn Backend>) -> bool {
     assert!(idle.iter_mut().all(|data| cache.take(8192, data)));
     let mut done = Vec::with_capacity(DEPTH);
     let mut allocations_in_a_round = || {
-        let before = ALLOCATIONS.load(Ordering::Relaxed);
+        let before = ALLOCATOR.in_all_threads();
         for kind in [Write, Read, Write, Flush, Deallocate, Read] {
             for (offset, data) in (0..).step_by(8192).zip(idle.drain(..)) {
                 let (offset, len) = if kind == Flush { (0, 0) } else { (offset, 8192) };
@@ -69,7 +50,7 @@ fn settle(disk: Arc<dyn Backend>) -> bool {
             assert!(done.iter().all(|completion| completion.result.is_ok()));
             idle.extend(done.drain(..).map(|completion| completion.op.data));
         }
-        ALLOCATIONS.load(Ordering::Relaxed) - before
+        ALLOCATOR.in_all_threads() - before
     };
     assert!((0..50).any(|_| allocations_in_a_round() == 0), "{disk:?} keeps allocating");
     has_ring()

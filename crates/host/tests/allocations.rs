@@ -2,32 +2,10 @@
 
 pub mod mock;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use longbus_host::{Controller, Data, Options, Payload};
+use longbus_testing::Counting;
 use longbus_wire::opcode::nvm;
 use mock::{Mock, NQN};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: every call is passed on unchanged to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: our caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got this pointer from `System`, with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -50,7 +28,7 @@ fn commands_that_reuse_their_data_allocate_nothing() {
         jobs.push((command(nvm::WRITE), Data::Out(bytes)));
     }
 
-    let before = ALLOCATIONS.get();
+    let before = ALLOCATOR.in_this_thread();
     assert!(before > 0);
     for (tag, (command, data)) in (0..).zip(&mut jobs) {
         queue.submit(*command, std::mem::take(data), tag).unwrap();
@@ -59,5 +37,5 @@ fn commands_that_reuse_their_data_allocate_nothing() {
         let done = queue.wait().unwrap().unwrap().success().unwrap();
         queue.submit(jobs[usize::try_from(done.tag).unwrap()].0, done.data, done.tag).unwrap();
     }
-    assert_eq!(ALLOCATIONS.get(), before);
+    assert_eq!(ALLOCATOR.in_this_thread(), before);
 }

@@ -1,36 +1,18 @@
 //! No thread of the target, the host or the engine allocates for an I/O.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use longbus_block::{Backend, MemoryDisk, NullDisk};
 use longbus_host::{Controller, Data, Options, Payload};
 use longbus_target::{NamespaceOptions, SubsystemOptions, Target};
+use longbus_testing::Counting;
 use longbus_wire::opcode::nvm;
 use serde_json::Value;
 
 const NQN: &str = "nqn.2026-12.org.example:disk";
-static EVERY_THREAD: AtomicU64 = AtomicU64::new(0);
-
-struct Tally;
-
-// SAFETY: it only counts, and leaves the work to the system's allocator.
-unsafe impl GlobalAlloc for Tally {
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the block came from `System`, with this layout.
-        unsafe { System.dealloc(block, layout) }
-    }
-
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        EVERY_THREAD.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise is the one that `System` needs.
-        unsafe { System.alloc(layout) }
-    }
-}
 
 #[global_allocator]
-static ALLOCATOR: Tally = Tally;
+static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_steady_load_allocates_nothing() -> anyhow::Result<()> {
@@ -68,13 +50,13 @@ fn a_steady_load_allocates_nothing() -> anyhow::Result<()> {
     let mut counts = Vec::with_capacity(20);
     while counts.last() != Some(&0) {
         assert!(counts.len() < 20, "allocations in each 1,000 commands: {counts:?}");
-        let before = EVERY_THREAD.load(Relaxed);
+        let before = ALLOCATOR.in_all_threads();
         assert!(before > 0);
         for _ in 0..1000 {
             let done = queue.wait()?.unwrap().success()?;
             queue.submit(commands[usize::try_from(done.tag)?], done.data, done.tag)?;
         }
-        counts.push(EVERY_THREAD.load(Relaxed) - before);
+        counts.push(ALLOCATOR.in_all_threads() - before);
     }
     Ok(())
 }

@@ -1,46 +1,26 @@
 //! A target under a steady load does not allocate.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use longbus_block::{Backend, FileDisk, FileOptions, MemoryDisk};
 use longbus_conformance::tcp::Tcp;
 use longbus_conformance::{Fabric, NQN};
 use longbus_host::{Controller, Data, Namespace, Queue};
 use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
+use longbus_testing::Counting;
 use longbus_wire::opcode::nvm;
-
-/// Those of every thread but the host's.
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-
-thread_local! {
-    static IS_HOST: Cell<bool> = const { Cell::new(false) };
-}
-
-struct Counting;
-
-// SAFETY: every call is passed on unchanged to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add((!IS_HOST.get()).into(), Ordering::Relaxed);
-        // SAFETY: our caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `alloc` got this pointer from `System`, with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The allocations of every thread but this one, which is the host.
+fn by_the_target() -> u64 {
+    ALLOCATOR.in_all_threads() - ALLOCATOR.in_this_thread()
+}
+
 /// How often the target allocates for 100 reads and writes, in the capsule and not, and a flush.
 fn round(queue: &mut Queue, namespace: &Namespace) -> u64 {
-    let before = ALLOCATIONS.load(Ordering::Relaxed);
+    let before = by_the_target();
     for _ in 0..25 {
         for len in [4096, 40_960] {
             let command = |opcode| namespace.command(opcode, 0, len).unwrap();
@@ -52,12 +32,11 @@ fn round(queue: &mut Queue, namespace: &Namespace) -> u64 {
         }
     }
     queue.flush(namespace).unwrap();
-    ALLOCATIONS.load(Ordering::Relaxed) - before
+    by_the_target() - before
 }
 
 #[test]
 fn reads_writes_and_flushes_allocate_nothing() {
-    IS_HOST.set(true);
     let target = Target::start(&Options::default()).unwrap();
     let address = Tcp::default().listen(&target);
     target.add_subsystem(NQN, &SubsystemOptions::default()).unwrap();

@@ -1,28 +1,9 @@
 //! Once warm, posting and polling allocate nothing, in the safe layer or in the engine.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
+use longbus_testing::Counting;
 use longbus_verbs::*;
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: every call goes to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -47,7 +28,7 @@ fn the_data_path_does_not_allocate() -> Result<(), Box<dyn std::error::Error>> {
     let mut warm = 0;
     for round in 0..200 {
         if round == 100 {
-            warm = ALLOCATIONS.get();
+            warm = ALLOCATOR.in_this_thread();
         }
         let mut take = || free.pop().unwrap();
         shared.stage_receive(&mut queue, 0, take())?;
@@ -68,6 +49,6 @@ fn the_data_path_does_not_allocate() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     assert!(warm > 0, "the allocator counts");
-    assert_eq!(ALLOCATIONS.get(), warm);
+    assert_eq!(ALLOCATOR.in_this_thread(), warm);
     Ok(())
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use longbus_block::{Error, OpKind};
-use longbus_conformance::{Data, HOST_NQN, Identity, Model, NQN, abort, blocks, flush};
+use longbus_conformance::{
+    Data, HOST_NQN, Host, Identity, Model, NQN, Rig, Ticket, abort, blocks, flush,
+};
 use longbus_wire::fabrics::{DISCOVERY_NQN, cc, csts, property, property_get, property_set};
 use longbus_wire::feature::{self, fid, notice};
 use longbus_wire::log::{GetLogPage, lid};
@@ -146,13 +148,19 @@ fn event_requests_are_limited_as_stated_and_can_be_aborted() {
     assert_eq!(rig.result(admin, abort(9, held[0])), 1, "there is no such queue");
 }
 
-#[test]
-fn an_abort_does_not_wait_for_ever_for_a_stalled_host() {
+/// A write whose host does not send the data.
+fn stalled_write() -> (Rig, Host, Ticket) {
     let mut rig = rig();
     let host = rig.host();
     rig.stall(host.io, true);
     let write = rig.start_write(host.io, 0, &[1; 512]);
     rig.until(|rig| rig.total(|group| group.requests) == 1);
+    (rig, host, write)
+}
+
+#[test]
+fn an_abort_does_not_wait_for_ever_for_a_stalled_host() {
+    let (mut rig, host, write) = stalled_write();
     let request = rig.submit(host.admin, abort(1, write), Data::None);
     rig.advance(Duration::from_secs(3));
     assert_eq!(rig.wait(request).ok().result(), 1);
@@ -163,11 +171,7 @@ fn an_abort_does_not_wait_for_ever_for_a_stalled_host() {
 
 #[test]
 fn a_second_abort_of_one_command_leaves_the_first_to_succeed() {
-    let mut rig = rig();
-    let host = rig.host();
-    rig.stall(host.io, true);
-    let write = rig.start_write(host.io, 0, &[1; 512]);
-    rig.until(|rig| rig.total(|group| group.requests) == 1);
+    let (mut rig, host, write) = stalled_write();
     let first = rig.submit(host.admin, abort(1, write), Data::None);
     assert_eq!(rig.result(host.admin, abort(1, write)), 1);
     assert!(!rig.is_answered(first));

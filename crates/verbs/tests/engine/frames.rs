@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::{self, Command};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use longbus_roce::packet::{Body, Header, UDP_PORT};
 use longbus_roce::{Batch, Route};
+use longbus_testing::eventually;
 use longbus_verbs::*;
 use longbus_vi::{self as vi, IpFields, Mac, UdpHeaders};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
@@ -73,15 +73,6 @@ fn open(address: &str, link: EngineLink, lanes: usize) -> Result<Device> {
 
 fn framed(address: &str) -> Device {
     open(address, EngineLink::Frames, 1).unwrap()
-}
-
-#[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "waited in vain");
-        thread::sleep(Duration::from_millis(2));
-    }
 }
 
 /// Verifies round trips until all the packets of one have left as frames, or else none.

@@ -7,6 +7,7 @@ use std::process::{self, Command};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use longbus_testing::eventually;
 use longbus_vi::{
     Buffer, Discard, Domain, DomainOptions, Event, Mac, Mode, SendError, UdpHeaders, Vi, ViOptions,
 };
@@ -202,14 +203,4 @@ pub fn receive(vi: &mut Vi) -> (Vec<u8>, Option<Discard>) {
 pub fn assert_silent(vi: &mut Vi) {
     let mut events = Vec::new();
     assert_eq!(vi.poll(&mut events, 64), 0, "{vi:?}: {events:?}");
-}
-
-/// Waits for a condition that the kernel brings about in its own time.
-#[track_caller]
-pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "waited in vain");
-        thread::sleep(Duration::from_millis(2));
-    }
 }

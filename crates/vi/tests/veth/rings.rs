@@ -1,10 +1,9 @@
 //! Buffers on their way through the rings.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use longbus_testing::Counting;
 use longbus_vi::{Event, Memory, Mode, Refusal, SendError};
 
 use crate::lab::*;
@@ -202,26 +201,6 @@ fn a_sleeper_is_woken_for_late_completions_and_otherwise_sleeps() {
     }
 }
 
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: every request goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: passed on from the caller.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(memory, layout) }
-    }
-}
-
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
@@ -263,7 +242,7 @@ fn no_frame_costs_an_allocation() {
         let mut sender = lab.far(|| vi(&open("far", mode), 0, 64));
         let (frame, mut events) = (numbered(0), Vec::with_capacity(64));
         receiver.prime().unwrap();
-        let before = ALLOCATIONS.get();
+        let before = ALLOCATOR.in_this_thread();
         assert!(before > 0);
         for round in 1..=100 {
             (0..32).for_each(|_| sender.transmit_init(buffer(&sender, &frame)).unwrap());
@@ -281,6 +260,6 @@ fn no_frame_costs_an_allocation() {
                 }
             }
         }
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(ALLOCATOR.in_this_thread(), before);
     }
 }
