@@ -17,8 +17,8 @@ use longbus_block::{Info, MemoryDisk};
 use longbus_conformance::{Data, Fabric, Identity, Link, NQN, Reply, blocks};
 use longbus_reactor::{Event, Interest};
 use longbus_target::transport::{
-    Connection, Cx, Factory, Group, Leases, Limits, Listener, Payload, QueueId, Request, RequestId,
-    Transport,
+    Connection, Cx, Factory, Group, Leases, Limits, Listener, Payload, Queue, QueueId, QueueState,
+    Request, RequestId, Transport,
 };
 use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
 use longbus_wire::fabrics::{cc, property, property_set};
@@ -223,6 +223,8 @@ struct Wires {
     commands: u64,
     /// Blocks whose protection information it found right as it sent them.
     checked_blocks: usize,
+    /// What the core knew of the queue that went last.
+    last_removed: Value,
 }
 
 impl Wires {
@@ -237,6 +239,25 @@ impl Wires {
     }
 }
 
+fn describe(queue: &Queue) -> Value {
+    let controller = queue.controller().map(|it| {
+        json!({
+            "id": it.id(),
+            "subsystem": it.subsystem_nqn(),
+            "host": it.host_nqn(),
+            "enabled": it.registers().cc & cc::ENABLE != 0,
+        })
+    });
+    json!({
+        "qid": queue.qid(),
+        "failed": queue.state() == QueueState::Error,
+        "peer": queue.peer_address(),
+        "local": queue.local_address(),
+        "listener": queue.listen_address().to_string(),
+        "controller": controller,
+    })
+}
+
 impl Group for Wires {
     fn add(&mut self, cx: &mut Cx<'_>, queue: QueueId, connection: Connection) -> io::Result<()> {
         let wire = connection.state.downcast::<Wire>().map_err(|_| io::ErrorKind::InvalidInput)?;
@@ -246,6 +267,7 @@ impl Group for Wires {
     }
 
     fn remove(&mut self, cx: &mut Cx<'_>, queue: QueueId) {
+        self.last_removed = describe(cx.queue(queue));
         let held = self.fetching.extract_if(|_, request| request.queue() == queue);
         held.for_each(|(_, request)| cx.free(request));
         if let Some((_, wire)) = self.wires.remove(&queue.index()) {
@@ -332,7 +354,11 @@ impl Group for Wires {
     fn flush(&mut self, _cx: &mut Cx<'_>) {}
 
     fn statistics(&self) -> Value {
-        json!({ "commands": self.commands, "checked_blocks": self.checked_blocks })
+        json!({
+            "commands": self.commands,
+            "checked_blocks": self.checked_blocks,
+            "last_removed": self.last_removed,
+        })
     }
 }
 
@@ -460,7 +486,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 #[cfg(test)]
 mod tests {
-    use longbus_conformance::{Model, Rig, abort};
+    use longbus_conformance::{HOST_NQN, Model, Rig, abort};
     use longbus_target::{Error, Protection};
     use longbus_wire::protection::{Format, Guard, Type};
 
@@ -492,6 +518,26 @@ mod tests {
         let checked = |(_, own): &(String, Value)| own["checked_blocks"].as_u64().unwrap();
         let groups = rig.statistics();
         assert_eq!(groups.iter().flat_map(|it| &it.transports).map(checked).sum::<u64>(), 3);
+    }
+
+    #[test]
+    fn it_sees_the_state_addresses_and_controller_of_a_queue() {
+        let mut rig = Rig::new(Switch::default());
+        let host = rig.host();
+        rig.hang_up(host.io);
+        rig.until(|rig| rig.total(|group| group.queues) == 1);
+        let groups = rig.statistics();
+        let all = groups.iter().flat_map(|it| &it.transports).map(|(_, own)| &own["last_removed"]);
+        let id = host.identity.data.cntlid.get();
+        let expected = json!({
+            "qid": 1,
+            "failed": false,
+            "peer": "127.0.0.1:2",
+            "local": "127.0.0.1:1",
+            "listener": "inprocess://127.0.0.1:1",
+            "controller": { "id": id, "subsystem": NQN, "host": HOST_NQN, "enabled": true },
+        });
+        assert_eq!(all.filter(|it| !it.is_null()).collect::<Vec<_>>(), [&expected]);
     }
 
     #[test]
