@@ -8,15 +8,31 @@
 //! Every wait ends after [`Options::timeout`]. A timeout or a reply that breaks the protocol ends
 //! that queue: all later calls return the same [`Error`]. Nothing reconnects or retries.
 //!
-//! ```no_run
+//! ```
 //! use longbus_host::{Controller, Options};
 //!
+//! let nqn = "nqn.2026-01.com.example:disk";
 //! let address = "tcp://127.0.0.1:4420".parse()?;
-//! let mut controller = Controller::connect(&address, "nqn.2026-01.com.example:disk", &Options::new())?;
+//! # // A target for the example, on a port that is free.
+//! # let mut address: longbus_wire::Address = address;
+//! # address.socket.set_port(0);
+//! # let target = longbus_target::Target::start(&Default::default())?;
+//! # let mut open = longbus_target::SubsystemOptions::default();
+//! # open.allow_any_host = true;
+//! # target.add_subsystem(nqn, &open)?;
+//! # let disk = std::sync::Arc::new(longbus_block::MemoryDisk::new(1 << 20, 512)?);
+//! # target.add_namespace(nqn, disk, &Default::default())?;
+//! # target.register_transport(longbus_tcp::Tcp)?;
+//! # target.create_transport("tcp", &Default::default())?;
+//! # let address = target.listen(&address, &Default::default())?;
+//! # target.add_listener(nqn, &address)?;
+//! let mut controller = Controller::connect(&address, nqn, &Options::new())?;
 //! let namespace = controller.namespace(1)?;
 //! let mut queue = controller.io_queue(32)?;
-//! let mut first = vec![0; 4096];
+//! queue.write(&namespace, 0, &[7; 4096])?;
+//! let mut first = [0; 4096];
 //! queue.read(&namespace, 0, &mut first)?;
+//! assert_eq!(first, [7; 4096]);
 //! controller.shutdown()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```

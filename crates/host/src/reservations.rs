@@ -51,7 +51,7 @@ pub struct Reservation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Registrant {
-    /// Its [`Options::host_id`](crate::Options::host_id).
+    /// Its [`Options::host_id`](field@crate::Options::host_id).
     pub host_id: [u8; 16],
     /// Its key.
     pub key: u64,

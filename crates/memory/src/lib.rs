@@ -1,5 +1,8 @@
 //! Page-aligned memory that can be registered with a device or handed to the kernel.
 //!
+//! This crate is not meant to be used alone. It is public because the other Longbus libraries take
+//! and return its types.
+//!
 //! | Type | Who may touch the bytes | Threads |
 //! |---|---|---|
 //! | [`Region`] | Nobody: it only keeps a mapping alive, for registration | Any |

@@ -1,5 +1,8 @@
 //! The parts of one thread's event loop, on epoll.
 //!
+//! This crate is not meant to be used alone. It is public because transports and backends of the
+//! Longbus target meet its types.
+//!
 //! A [`Reactor`] belongs to its thread. Other threads reach it through a [`Waker`] or a
 //! [`Mailbox`]. [`Spin`] decides when polling gives way to sleep.
 //!
