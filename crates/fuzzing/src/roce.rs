@@ -208,14 +208,8 @@ impl Side {
     fn manage(&mut self, call: u8, which: usize) {
         let Self { manager, now, route, ids, .. } = self;
         let ends = cm::Ends { from: (route.source, 7).into(), to: (route.destination, 9).into() };
-        let terms = cm::Terms { guid: 5, queue_pair: 2, ..cm::Terms::default() };
-        let path = cm::Path {
-            mtu: 1024,
-            ack_timeout: 14,
-            retry_count: 7,
-            traffic_class: 0,
-            hop_limit: 64,
-        };
+        let (mut terms, path) = (cm::Terms::default(), cm::Path::new(1024, 14));
+        (terms.guid, terms.queue_pair) = (5, 2);
         // A call may well be refused in the state that the peer has brought about.
         let _ = match (call, ids.iter().cycle().nth(which)) {
             (0, _) => manager.connect(*now, ends, terms, path, b"hello").map(|id| ids.push(id)),

@@ -56,7 +56,7 @@ impl Buffer {
 
     /// Where the buffer starts in its region.
     #[inline]
-    pub fn offset(&self) -> usize {
+    fn offset(&self) -> usize {
         self.start.addr().get() - self.region.as_ptr().addr().get()
     }
 

@@ -49,11 +49,6 @@ impl Pool {
         &self.0.region
     }
 
-    /// The size of each buffer.
-    pub fn buffer_bytes(&self) -> usize {
-        self.0.buffer_bytes
-    }
-
     /// How many buffers there are, free or not.
     pub fn capacity(&self) -> usize {
         self.0.region.len() / self.0.buffer_bytes
@@ -77,11 +72,6 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// The pool behind this cache.
-    pub fn pool(&self) -> &Pool {
-        &self.pool
-    }
-
     /// How many buffers a run of `len` bytes takes.
     #[inline]
     pub fn count_for(&self, len: usize) -> usize {
@@ -119,7 +109,7 @@ impl Cache {
     }
 
     /// Returns every cached buffer to the pool, for other threads that wait.
-    pub fn release(&mut self) {
+    fn release(&mut self) {
         if !self.free.is_empty() {
             self.shrink_to(0);
         }

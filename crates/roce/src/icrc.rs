@@ -82,7 +82,7 @@ impl Envelope {
 }
 
 /// The GID that stands for an IP address.
-pub fn gid(address: IpAddr) -> [u8; 16] {
+pub(crate) fn gid(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
         IpAddr::V6(address) => address.octets(),

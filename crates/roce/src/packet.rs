@@ -11,7 +11,7 @@ pub const ICRC_BYTES: usize = 4;
 /// The longest run of transport headers: those of an atomic request.
 pub const MAX_HEADER_BYTES: usize = 40;
 /// The largest path MTU.
-pub const MAX_PAYLOAD_BYTES: usize = 4096;
+const MAX_PAYLOAD_BYTES: usize = 4096;
 /// No UDP payload is longer.
 pub const MAX_PACKET_BYTES: usize = MAX_HEADER_BYTES + MAX_PAYLOAD_BYTES + ICRC_BYTES;
 /// The destination queue pair of a multicast datagram.
@@ -99,6 +99,7 @@ pub struct Target {
 
 /// The verdict in an acknowledgement (AETH).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Syndrome {
     /// Everything up to and including this PSN was executed.
     Ack,
@@ -169,6 +170,7 @@ pub enum Body {
 
 /// The transport headers of one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Header {
     /// The packet is for a reliable connection.
     pub reliable: bool,

@@ -147,6 +147,7 @@ pub enum Operation {
 
 /// The local side of a send request.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Data<'a> {
     /// Registered memory, used until the request completes.
     Segments(&'a [Segment]),

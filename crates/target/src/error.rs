@@ -19,6 +19,7 @@ pub enum Error {
     Exists(String),
     /// A transport vetoed the change.
     #[error("transport {transport} refuses: {reason}")]
+    #[non_exhaustive]
     Vetoed {
         /// The transport's name.
         transport: String,
@@ -27,6 +28,7 @@ pub enum Error {
     },
     /// An address cannot be listened on.
     #[error("cannot listen on {address}: {}", listen_advice(.cause))]
+    #[non_exhaustive]
     Listen {
         /// The address.
         address: Address,
@@ -35,6 +37,7 @@ pub enum Error {
     },
     /// A thread, a descriptor or memory could not be had.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     System {
         /// What was being done.
         action: String,
@@ -46,6 +49,7 @@ pub enum Error {
     Stuck(String),
     /// A disk could not be flushed at shutdown.
     #[error("cannot flush {disk}: {cause}; writes that no host had flushed may be lost")]
+    #[non_exhaustive]
     Flush {
         /// The disk's description.
         disk: String,

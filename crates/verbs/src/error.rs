@@ -99,6 +99,7 @@ pub enum Error {
     Unsupported(&'static str),
     /// A system or library call failed.
     #[error("{call}: {}", io::Error::from_raw_os_error(*errno))]
+    #[non_exhaustive]
     System {
         /// What was called.
         call: &'static str,

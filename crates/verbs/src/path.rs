@@ -63,7 +63,7 @@ impl Mtu {
     }
 
     /// The largest MTU of at most `bytes`.
-    pub fn at_most(bytes: usize) -> Option<Self> {
+    pub(crate) fn at_most(bytes: usize) -> Option<Self> {
         let sizes = [Self::B4096, Self::B2048, Self::B1024, Self::B512, Self::B256];
         sizes.into_iter().find(|mtu| mtu.bytes() <= bytes)
     }

@@ -149,6 +149,7 @@ impl<'a, P> Request<'a, P> {
 }
 
 /// A request that was not posted, with its payload.
+#[non_exhaustive]
 pub struct Refused<P> {
     /// Why.
     pub error: Error,

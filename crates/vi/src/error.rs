@@ -19,6 +19,7 @@ pub enum Error {
         "{action} needs {needs}; run as root, or grant the program \
          `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_ipc_lock+ep`"
     )]
+    #[non_exhaustive]
     Capability {
         /// What was being done.
         action: &'static str,
@@ -42,6 +43,7 @@ pub enum Error {
     Invalid(String),
     /// A system call failed.
     #[error("{action} failed: {cause}")]
+    #[non_exhaustive]
     System {
         /// What was being done.
         action: &'static str,

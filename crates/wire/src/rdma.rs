@@ -97,10 +97,8 @@ impl Keyed {
     pub const INVALIDATE: u8 = 0x4f;
     /// The identifier of an [`Sgl`] that points to a list of these, at an offset in the capsule.
     pub const LIST: u8 = 0x31;
-    /// The most that one can describe.
-    pub const MAX_BYTES: u32 = 0xff_ffff;
 
-    /// A data block, or `None` if it is longer than [`MAX_BYTES`](Self::MAX_BYTES).
+    /// A data block, or `None` if its length needs more than 24 bits.
     #[inline]
     pub fn new(address: u64, len_bytes: u32, key: u32) -> Option<Self> {
         let [length @ .., 0] = len_bytes.to_le_bytes() else { return None };

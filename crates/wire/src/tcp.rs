@@ -7,7 +7,6 @@ use std::fmt;
 use zerocopy::little_endian::{U16, U32};
 
 pub use self::framing::{DIGEST_BYTES, Framing, Shape, digest, digest_pieces};
-use crate::{Command, Completion};
 
 /// PDU types.
 pub mod kind {
@@ -19,9 +18,9 @@ pub mod kind {
     pub const H2C_TERM_REQ: u8 = 2;
     /// [`Terminate`](super::Terminate), from the controller.
     pub const C2H_TERM_REQ: u8 = 3;
-    /// [`CapsuleCmd`](super::CapsuleCmd).
+    /// A command capsule: a [`Command`](crate::Command).
     pub const CAPSULE_CMD: u8 = 4;
-    /// [`CapsuleResp`](super::CapsuleResp).
+    /// A response capsule: a [`Completion`](crate::Completion).
     pub const CAPSULE_RESP: u8 = 5;
     /// [`Transfer`](super::Transfer), with data from the host.
     pub const H2C_DATA: u8 = 6;
@@ -73,11 +72,6 @@ layout! {
         reserved: [u8; 112],
     }
 }
-
-/// What follows the common header in a command capsule.
-pub type CapsuleCmd = Command;
-/// What follows the common header in a response capsule.
-pub type CapsuleResp = Completion;
 
 layout! {
     /// What follows the common header in H2CData, C2HData and R2T.

@@ -24,6 +24,7 @@ const ACK_DELAY: u8 = 15;
 
 /// One end's half of a connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Terms {
     /// Its adapter's identity.
     pub guid: u64,
@@ -43,6 +44,7 @@ pub struct Terms {
 
 /// The settings that the requester picks for both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Path {
     /// The path MTU in bytes.
     pub mtu: u32,
@@ -54,6 +56,13 @@ pub struct Path {
     pub traffic_class: u8,
     /// The IP time to live.
     pub hop_limit: u8,
+}
+
+impl Path {
+    /// A path with this MTU and code of the ACK timeout: 7 retries, class 0 and 64 hops.
+    pub fn new(mtu: u32, ack_timeout: u8) -> Self {
+        Self { mtu, ack_timeout, retry_count: 7, traffic_class: 0, hop_limit: 64 }
+    }
 }
 
 /// Who asks, and for what.

@@ -59,6 +59,7 @@ pub enum State {
 
 /// Where a queue pair finds its receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Receives {
     /// In a queue of its own.
     Own(Capacity),

@@ -7,19 +7,22 @@ use longbus_roce::{Batch, Refusal, Route};
 
 use crate::network::ADDRESSES;
 
-const PATH: Path =
-    Path { mtu: 2048, ack_timeout: 17, retry_count: 6, traffic_class: 8, hop_limit: 9 };
+fn path() -> Path {
+    let mut path = Path::new(2048, 17);
+    (path.retry_count, path.traffic_class, path.hop_limit) = (6, 8, 9);
+    path
+}
 
 fn terms(side: u8) -> Terms {
-    Terms {
-        guid: u64::MAX - u64::from(side),
-        queue_pair: 0xab_cd00 + u32::from(side),
-        psn: 0x12_3400 + u32::from(side),
-        responder_resources: 3 + side,
-        initiator_depth: 8 + side,
-        not_ready_retry_count: 4 + side,
-        shared: side == 1,
-    }
+    let mut terms = Terms::default();
+    terms.guid = u64::MAX - u64::from(side);
+    terms.queue_pair = 0xab_cd00 + u32::from(side);
+    terms.psn = 0x12_3400 + u32::from(side);
+    terms.responder_resources = 3 + side;
+    terms.initiator_depth = 8 + side;
+    terms.not_ready_retry_count = 4 + side;
+    terms.shared = side == 1;
+    terms
 }
 
 fn ends() -> Ends {
@@ -77,10 +80,10 @@ impl Pair {
     }
 
     fn request(&mut self) -> (Id, Id) {
-        let ours = self.sides[0].connect(self.now, ends(), terms(0), PATH, b"hello").unwrap();
+        let ours = self.sides[0].connect(self.now, ends(), terms(0), path(), b"hello").unwrap();
         let (theirs, event) = self.next(1).unwrap();
         let private = padded("hello", 56);
-        assert_eq!(event, Event::Request { ends: ends(), terms: terms(0), path: PATH, private });
+        assert_eq!(event, Event::Request { ends: ends(), terms: terms(0), path: path(), private });
         (ours, theirs)
     }
 
@@ -149,7 +152,7 @@ fn a_silent_peer_is_given_up() {
     let start = pair.now;
     pair.loss = 1.0;
     pair.sides[0].disconnect(start, connected).unwrap();
-    let asked = pair.sides[0].connect(start, ends(), terms(0), PATH, &[]).unwrap();
+    let asked = pair.sides[0].connect(start, ends(), terms(0), path(), &[]).unwrap();
     assert_eq!(pair.next(0), Some((connected, Event::Disconnected)));
     assert!(pair.now - start < Duration::from_secs(4));
     assert_eq!(pair.next(0), Some((asked, Event::Unreachable)));
@@ -181,7 +184,7 @@ fn a_lookup_is_answered_or_refused() {
 fn too_much_private_data_is_refused_and_leaves_nothing_behind() {
     let mut pair = Pair::new(0, 0.0);
     assert_eq!(
-        pair.sides[0].connect(pair.now, ends(), terms(0), PATH, &[0; 57]),
+        pair.sides[0].connect(pair.now, ends(), terms(0), path(), &[0; 57]),
         Err(Refusal::TooLarge)
     );
     pair.assert_silent();

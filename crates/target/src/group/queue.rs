@@ -23,6 +23,7 @@ const DISCOVERY_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Where a queue is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum QueueState {
     /// It has had no successful Connect.
     Uninitialized,

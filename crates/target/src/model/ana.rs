@@ -36,7 +36,7 @@ pub struct AnaStates {
 
 impl AnaStates {
     /// The state of one group.
-    pub fn of(&self, group: u32) -> AnaState {
+    pub(crate) fn of(&self, group: u32) -> AnaState {
         self.groups.get(&group).copied().unwrap_or(self.default)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use longbus_auth::tls::Peer;
-use longbus_memory::{Buffers, Lease, Pool};
+use longbus_memory::{Buffers, Lease};
 use longbus_reactor::Interest;
 use longbus_wire::protection::Tags;
 use longbus_wire::{Command, Status};
@@ -29,6 +29,7 @@ pub enum Payload<'a> {
 
 /// When the transport can use a backend's own memory in place of the pool's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Leases {
     /// Never: for example because it must digest what it sends.
     #[default]
@@ -126,11 +127,6 @@ impl Cx<'_> {
     #[inline]
     pub fn is_spinning(&self) -> bool {
         self.core.spinning
-    }
-
-    /// The pool that every request's buffers come from.
-    pub fn pool(&self) -> &Pool {
-        &self.core.shared.pool
     }
 
     /// The state, addresses and controller of a queue.

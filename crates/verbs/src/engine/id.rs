@@ -58,13 +58,7 @@ impl Id {
         transport: Transport,
         mailbox: Arc<Mailbox>,
     ) -> Result<Self> {
-        let path = cm::Path {
-            mtu: 0,
-            ack_timeout: ACK_TIMEOUT,
-            retry_count: 7,
-            traffic_class: 0,
-            hop_limit: 64,
-        };
+        let path = cm::Path::new(0, ACK_TIMEOUT);
         let receive_psn = random()? & MASK_24;
         let state = State { local, remote: None, path, exchange: None, receive_psn, theirs: None };
         Ok(Self { engine, transport, port: None, mailbox, state: Mutex::new(state) })
@@ -92,15 +86,15 @@ impl Id {
     }
 
     fn terms(&self, offer: &Offer<'_>) -> Terms {
-        Terms {
-            guid: self.engine.control.guid,
-            queue_pair: offer.number,
-            psn: self.state().receive_psn,
-            responder_resources: offer.parameters.responder_resources,
-            initiator_depth: offer.parameters.initiator_depth,
-            not_ready_retry_count: offer.parameters.rnr_retry_count,
-            shared: offer.shared,
-        }
+        let mut terms = Terms::default();
+        terms.guid = self.engine.control.guid;
+        terms.queue_pair = offer.number;
+        terms.psn = self.state().receive_psn;
+        terms.responder_resources = offer.parameters.responder_resources;
+        terms.initiator_depth = offer.parameters.initiator_depth;
+        terms.not_ready_retry_count = offer.parameters.rnr_retry_count;
+        terms.shared = offer.shared;
+        terms
     }
 
     fn path_to(&self, peer: IpAddr) -> Result<Path> {

@@ -68,12 +68,6 @@ impl Framing {
         self.peer_pda
     }
 
-    /// Whether headers have digests.
-    #[inline]
-    pub fn header_digest(self) -> bool {
-        self.digests & flag::HEADER_DIGEST != 0
-    }
-
     /// Whether data has digests.
     #[inline]
     pub fn data_digest(self) -> bool {
