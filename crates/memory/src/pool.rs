@@ -109,7 +109,7 @@ impl Cache {
     }
 
     /// Returns every cached buffer to the pool, for other threads that wait.
-    fn release(&mut self) {
+    pub fn release(&mut self) {
         if !self.free.is_empty() {
             self.shrink_to(0);
         }

@@ -208,6 +208,10 @@ pub trait Group {
     /// [`Cx::clock`] has moved on: about four times a second, while the group has queues.
     fn tick(&mut self, _cx: &mut Cx<'_>) {}
 
+    /// Requests wait for the pool: [`Cx::set_aside`] the reads that hosts are not taking. This is
+    /// called about every 50 ms for as long as any wait.
+    fn reclaim(&mut self, _cx: &mut Cx<'_>) {}
+
     /// The host aborted a request whose data is being fetched; it will not be executed. If the
     /// fetch can be given up, [`Cx::fail`] it. The Abort command waits a second for it to return.
     fn abort(&mut self, _cx: &mut Cx<'_>, _request: RequestId) {}

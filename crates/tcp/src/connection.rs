@@ -1,5 +1,6 @@
 //! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
 
+mod deaf;
 mod moving;
 mod read;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use longbus_target::auth::tls::Session;
 use longbus_target::transport::{Cx, QueueId, Request};
 use longbus_wire::Completion;
 
+use self::deaf::Deafness;
 use crate::group::Counters;
 use crate::options::Options;
 use crate::receive::Receiver;
@@ -36,7 +38,8 @@ pub(crate) struct Connection {
     outbox: Outbox,
     /// The socket is full, and is watched for room.
     blocked: bool,
-    /// How much another target left unsent, data included.
+    deafness: Deafness,
+    /// How much another target left unsent, data included; or room for a PDU that was copied.
     inherited_bytes: usize,
     /// A termination request is in the outbox or sent, and the host has not hung up.
     lingering: bool,
@@ -59,6 +62,7 @@ impl Connection {
             receiver: Receiver::new(queue, options.capsule_limit()),
             outbox: Outbox::default(),
             blocked: false,
+            deafness: Deafness::default(),
             inherited_bytes: 0,
             lingering: false,
             closed_at: None,
@@ -81,7 +85,8 @@ impl Connection {
             self.send_all(cx, counters);
         }
         // A response that carries no data has left its queue, so the core cannot count it.
-        let limit = usize::from(self.options.queue_depth) * HEADER_BYTES_PER_COMMAND;
+        let commands = self.outbox.data_pdus() + usize::from(self.options.queue_depth);
+        let limit = commands * HEADER_BYTES_PER_COMMAND;
         if self.outbox.header_bytes() > limit + self.inherited_bytes {
             cx.disconnect_with_error(self.queue, &"it sends commands but reads no responses");
         }
@@ -101,7 +106,11 @@ impl Connection {
             Ok(drained) => drained,
             Err(error) => return self.lost(cx, Some(error)),
         };
+        self.deafness.hear();
         if self.blocked == drained {
+            if drained {
+                self.catch_up(cx);
+            }
             self.blocked = !self.blocked;
             let interest = if self.blocked { Interest::BOTH } else { Interest::READ };
             if let Err(error) = cx.modify(&self.socket, self.queue.index(), interest) {
@@ -164,6 +173,7 @@ impl Connection {
 
     pub fn release(mut self, cx: &mut Cx<'_>) {
         self.outbox.abandon(cx);
+        self.deafness.aside.take().into_iter().flatten().for_each(|request| cx.free(request));
         // A child process may hold a copy of the descriptor, which would keep it watched.
         let _ = cx.deregister(&self.socket);
         cx.removed(self.queue);

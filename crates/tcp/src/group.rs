@@ -174,6 +174,10 @@ impl transport::Group for Group {
         }
     }
 
+    fn reclaim(&mut self, cx: &mut Cx<'_>) {
+        self.connections.iter_mut().flatten().for_each(|connection| connection.reclaim(cx));
+    }
+
     fn save(&self, cx: &Cx<'_>, queue: QueueId) -> io::Result<Option<Leaving>> {
         self.connections[queue.index() as usize].as_ref().map_or(Ok(None), |it| it.save(cx))
     }

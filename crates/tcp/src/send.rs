@@ -1,16 +1,24 @@
 //! What waits to be sent. It makes no system call.
 
+mod withdraw;
+
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use longbus_memory::Gather;
-use longbus_target::transport::{Cx, Data, Request, RequestId};
+use longbus_target::transport::{Cx, Data, Request};
 use longbus_wire::Completion;
 use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
+
+pub(crate) use self::withdraw::Rest;
 
 /// Sent headers are dropped from the front of a backlog once there are this many bytes of them.
 const COMPACT_BYTES: usize = 8 << 10;
 /// The most to offer in one call. With more, the start has left the cache before the peer's turn.
 const SEND_BYTES: usize = 1000 << 10;
+/// While the pool is scarce, a read goes out in PDUs of up to this much, so that it can be withdrawn
+/// between two of them.
+pub(crate) const PIECE_BYTES: usize = 32 << 10;
 
 /// A stream of headers and digests, with the data of reads to be spliced in.
 #[derive(Default)]
@@ -21,16 +29,21 @@ pub(crate) struct Outbox {
     splices: VecDeque<Splice>,
     /// How much of the first splice has been sent.
     data_sent: usize,
+    /// The reads that were withdrawn midway: each one's identifier, and how much of it the host gets
+    /// from its earlier run.
+    delivered: Vec<(u16, usize)>,
 }
 
-/// A request's data, which stays where it is until it has been sent.
+/// One PDU's data, which stays where it is until it has been sent.
 struct Splice {
     /// Where in `headers` it goes.
     at: usize,
-    len: usize,
+    /// Its part of the request's data.
+    part: Range<usize>,
     /// How much of `headers` before and after that place is the same response's.
     around: (usize, usize),
-    request: Request,
+    /// Only the last PDU of a request has it.
+    request: Option<Request>,
 }
 
 impl Outbox {
@@ -43,6 +56,12 @@ impl Outbox {
     #[inline]
     pub fn header_bytes(&self) -> usize {
         self.headers.len() - self.headers_sent
+    }
+
+    /// How many PDUs have data that is unsent.
+    #[inline]
+    pub fn data_pdus(&self) -> usize {
+        self.splices.len()
     }
 
     /// Adds ICResp. All that follows has this `framing`.
@@ -69,39 +88,62 @@ impl Outbox {
         completion: &Completion,
         implied: bool,
     ) {
-        let data = cx.data(&request);
-        if data.is_empty() {
+        let (len, cid) = (cx.data(&request).len(), completion.cid.get());
+        let mut start = if self.delivered.is_empty() { 0 } else { self.take_delivered(cid, len) };
+        if len == 0 {
             cx.free(request);
             return self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
         }
+        if len > PIECE_BYTES && cx.is_pool_scarce() {
+            let piece = withdraw::piece_bytes(cx, &request);
+            while len - start > piece {
+                self.put_data(cx.data(&request), cid, 0, start..start + piece);
+                start += piece;
+            }
+        }
         let implied = implied && completion.result == 0;
         let flags = if implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
-        let (start, len) = (self.headers.len(), data.len());
-        let header = Transfer::new(completion.cid.get(), 0, 0, wire_len(len));
-        self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, wire_len(len));
+        self.put_data(cx.data(&request), cid, flags, start..len);
+        if !implied {
+            self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
+        }
+        let last = self.splices.back_mut().expect("it has just been added");
+        (last.around.1, last.request) = (self.headers.len() - last.at, Some(request));
+    }
+
+    #[inline]
+    fn put_data(&mut self, data: Data<'_>, cid: u16, flags: u8, part: Range<usize>) {
+        let (start, len) = (self.headers.len(), wire_len(part.len()));
+        let header = Transfer::new(cid, 0, wire_len(part.start), len);
+        self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, len);
         let at = self.headers.len();
         // With data digests no request is lent anything.
         if let (true, Data::Buffers(buffers)) = (self.framing.data_digest(), data) {
             self.headers.extend(match buffers.buffers() {
-                [only] => tcp::digest(&only[..len]),
-                _ => tcp::digest_pieces(buffers.slices(0..len)),
+                [only] => tcp::digest(&only[part.clone()]),
+                _ => tcp::digest_pieces(buffers.slices(part.clone())),
             });
         }
-        if !implied {
-            self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
-        }
         let around = (at - start, self.headers.len() - at);
-        self.splices.push_back(Splice { at, len, around, request });
+        self.splices.push_back(Splice { at, part, around, request: None });
+    }
+
+    /// The request of `splice`, which is at `index`.
+    #[inline]
+    fn owner<'a>(&'a self, index: usize, splice: &'a Splice) -> &'a Request {
+        let later = || self.splices.range(index..).find_map(|one| one.request.as_ref());
+        splice.request.as_ref().or_else(later).expect("a request's last PDU has it")
     }
 
     /// Lists what is unsent, as far as `gather` has room.
     pub fn gather<'a>(&'a self, cx: &'a Cx<'_>, gather: &mut Gather<'a>) {
         let (mut from, mut skip) = (self.headers_sent, self.data_sent);
-        for splice in &self.splices {
+        for (index, splice) in self.splices.iter().enumerate() {
+            let rest = splice.part.start + skip..splice.part.end;
             let fits = gather.push(&self.headers[from..splice.at])
-                && match cx.data(&splice.request) {
-                    Data::Lease(lease) => gather.push_lease(lease, skip..splice.len),
-                    Data::Buffers(all) => all.slices(skip..splice.len).all(|one| gather.push(one)),
+                && match cx.data(self.owner(index, splice)) {
+                    Data::Lease(lease) => gather.push_lease(lease, rest),
+                    Data::Buffers(all) => all.slices(rest).all(|one| gather.push(one)),
                 };
             if !fits || gather.bytes() >= SEND_BYTES {
                 return;
@@ -114,14 +156,15 @@ impl Outbox {
     /// Copies the start of what is unsent to `room`, and returns how much that was.
     pub fn copy(&self, cx: &Cx<'_>, room: &mut [u8]) -> usize {
         let (mut from, mut skip, mut filled) = (self.headers_sent, self.data_sent, 0);
-        for splice in self.splices.iter().map(Some).chain([None]) {
+        for (index, splice) in self.splices.iter().map(Some).chain([None]).enumerate() {
             let headers = &self.headers[from..splice.map_or(self.headers.len(), |next| next.at)];
             let len = headers.len().min(room.len() - filled);
             room[filled..][..len].copy_from_slice(&headers[..len]);
             filled += len;
             let Some(splice) = splice.filter(|_| filled < room.len()) else { break };
-            let len = (splice.len - skip).min(room.len() - filled);
-            cx.data(&splice.request).read_at(skip, &mut room[filled..][..len]);
+            let len = (splice.part.len() - skip).min(room.len() - filled);
+            cx.data(self.owner(index, splice))
+                .read_at(splice.part.start + skip, &mut room[filled..][..len]);
             (from, skip, filled) = (splice.at, 0, filled + len);
         }
         filled
@@ -131,15 +174,18 @@ impl Outbox {
     pub fn advance(&mut self, cx: &mut Cx<'_>, mut sent: usize) {
         while let Some(splice) = self.splices.front() {
             let headers = sent.min(splice.at - self.headers_sent);
-            let data = (sent - headers).min(splice.len - self.data_sent);
+            let data = (sent - headers).min(splice.part.len() - self.data_sent);
             self.headers_sent += headers;
             self.data_sent += data;
             sent -= headers + data;
-            let Some(done) = self.splices.pop_front_if(|first| first.len == self.data_sent) else {
+            let Some(done) = self.splices.pop_front_if(|first| first.part.len() == self.data_sent)
+            else {
                 break;
             };
             self.data_sent = 0;
-            cx.free(done.request);
+            if let Some(request) = done.request {
+                cx.free(request);
+            }
         }
         self.headers_sent += sent;
         if self.is_empty() || self.headers_sent >= COMPACT_BYTES {
@@ -149,38 +195,16 @@ impl Outbox {
         }
     }
 
-    /// Returns what is unsent, less the reads that have not begun; and those.
-    pub fn save(&self, cx: &Cx<'_>) -> (Vec<u8>, Vec<RequestId>) {
-        let (mut unsent, mut repeated) = (Vec::new(), Vec::new());
-        let (mut from, mut skip) = (self.headers_sent, self.data_sent);
-        for Splice { at, len, around: (before, after), request } in &self.splices {
-            if from + before <= *at && cx.is_repeatable(request) {
-                unsent.extend_from_slice(&self.headers[from..at - before]);
-                repeated.push(request.id());
-                from = at + after;
-                continue;
-            }
-            unsent.extend_from_slice(&self.headers[from..*at]);
-            let start = unsent.len();
-            unsent.resize(start + len - skip, 0);
-            cx.data(request).read_at(skip, &mut unsent[start..]);
-            (from, skip) = (*at, 0);
-        }
-        unsent.extend_from_slice(&self.headers[from..]);
-        (unsent, repeated)
-    }
-
-    pub fn restore(framing: Framing, unsent: Vec<u8>) -> Self {
-        Self { framing, headers: unsent, ..Self::default() }
-    }
-
     pub fn shrink(&mut self) {
         self.headers.shrink_to_fit();
     }
 
     /// Frees the requests whose data will not be sent now.
     pub fn abandon(&mut self, cx: &mut Cx<'_>) {
-        self.splices.drain(..).for_each(|splice| cx.free(splice.request));
+        self.splices
+            .drain(..)
+            .flat_map(|splice| splice.request)
+            .for_each(|request| cx.free(request));
     }
 }
 

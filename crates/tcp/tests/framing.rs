@@ -336,3 +336,57 @@ fn bad_options_are_refused_by_name() {
     target.listen(&at, &json!({ "socket_buffer_bytes": 8192 })).unwrap();
     assert_eq!(target.listeners()[0].1["socket_buffer_bytes"], 8192);
 }
+
+/// Hosts that each ask for four times 128 KiB and read nothing, until they want more than the pool.
+fn deaf_crowd(fabric: Tcp, data: &[u8]) -> (Rig, Queue, Vec<(usize, Ticket)>) {
+    let listener = json!({ "socket_buffer_bytes": 8192 });
+    let mut rig = Rig::with(Tcp { listener, ..fabric }, |it| it.pool_bytes = 2 << 20);
+    let (host, mut reads) = (rig.host(), Vec::new());
+    data.chunks(LARGE).zip(0..).for_each(|(part, at)| rig.write(host.io, at * LARGE, part));
+    for qid in 2..22 {
+        let queue = rig.io_queue(host.identity, qid);
+        rig.stall(queue, true);
+        for at in (0..data.len()).step_by(LARGE) {
+            reads.push((at, rig.submit(queue, blocks(nvm::READ, at, LARGE), Data::In(LARGE))));
+        }
+    }
+    rig.settle();
+    (rig, host.io, reads)
+}
+
+const LARGE: usize = 128 << 10;
+
+#[test]
+fn hosts_that_stop_reading_give_up_their_buffers_and_get_their_data_later() {
+    let data = noise(1, 4 * LARGE);
+    for (digests, hpda, hands_over) in [(0, 0, false), (3, 7, false), (3, 0, true)] {
+        let (mut rig, io, reads) = deaf_crowd(Tcp { digests, hpda, ..Tcp::default() }, &data);
+        let read = rig.submit(io, blocks(nvm::READ, 0, LARGE), Data::In(LARGE));
+        // Nobody is cut off so soon.
+        rig.advance(Duration::from_secs(3));
+        assert!(rig.wait(read).ok().data == data[..LARGE]);
+        if hands_over {
+            rig.hand_over();
+        }
+        reads.iter().for_each(|(_, read)| rig.stall(read.queue, false));
+        for (at, read) in reads {
+            assert!(rig.wait(read).ok().data == data[at..at + LARGE]);
+        }
+    }
+}
+
+#[test]
+fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
+    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 4 * LARGE));
+    rig.advance(Duration::from_secs(3));
+    rig.control(|target| target.remove_namespace(longbus_conformance::NQN, 1)).unwrap();
+    // One host in four stays deaf.
+    let returning: Vec<_> = reads.chunks(16).flat_map(|four| &four[4..]).copied().collect();
+    returning.iter().for_each(|(_, read)| rig.stall(read.queue, false));
+    let replies: Vec<_> = returning.iter().map(|&(_, read)| rig.wait(read)).collect();
+    let mut failed = replies.iter().filter(|reply| reply.status() == Status::INVALID_NAMESPACE);
+    assert!(failed.any(|reply| !reply.data.is_empty()), "none was withdrawn midway");
+    rig.advance(Duration::from_secs(32));
+    rig.until(|rig| rig.total(|group| group.requests) == 0);
+    assert!((17..22).contains(&rig.total(|group| group.queues)));
+}

@@ -152,10 +152,9 @@ fn peers_that_are_silent_or_never_read_hold_nobody_up() {
         let groups = stats["poll_groups"].as_array().unwrap().iter();
         groups.map(|one| one["pending_bdev_io"].as_u64().unwrap()).sum::<u64>() > 25 * crowd
     });
+    let large = latencies(&mut queue, &disk, 1 << 20, 5);
     let small = latencies(&mut queue, &disk, 4096, 500);
     quiet_host(at).unwrap();
-    let large = latencies(&mut queue, &disk, 1 << 20, 5);
-    eventually(|| server.log().contains("a transfer stalled while buffers were scarce"));
     println!(
         "A write and a read, median and longest. Alone: 4 KiB {:.1?}, 1 MiB {:.1?}. \
          Beside {crowd} silent and {crowd} deaf peers: {small:.1?}, {large:.1?}",

@@ -4,17 +4,22 @@
 //! it gets that far, a request is passed over while its queue or its disk already holds a large
 //! share of what is left, so that neither a stalled host nor a stalled disk can take everything.
 //! Against a crowd of stalled hosts, the last buffers are kept for requests that need only one.
+//!
+//! While requests wait for the pool, transports are asked to set aside the reads that their hosts
+//! are not taking. Those give their buffers back, and run again when the host has caught up.
 
 use std::collections::VecDeque;
 use std::mem;
 
 use longbus_memory::Cache;
+use longbus_wire::Completion;
 use longbus_wire::opcode::nvm;
 
-use super::{Core, Stage, Step};
+use super::slots::COUNTED;
+use super::{Core, Message, Stage, Step};
 use crate::model::Shared;
 use crate::options::BUFFER_BYTES;
-use crate::transport::RequestId;
+use crate::transport::{Payload, QueueId, RequestId};
 
 /// A queue may take more while it holds less than this fraction of the free buffers.
 const QUEUE_SHARE: usize = 16;
@@ -22,6 +27,8 @@ const QUEUE_SHARE: usize = 16;
 const RESERVE_SHARE: usize = 16;
 /// The most free buffers that a thread keeps to itself.
 const LARGEST_CACHE: usize = 512;
+/// How often transports are asked for buffers, while requests wait for the pool.
+const RECLAIM_INTERVAL_NS: u64 = 50_000_000;
 
 pub(crate) struct Admission {
     cache: Cache,
@@ -38,6 +45,8 @@ pub(crate) struct Admission {
     scarce_below: usize,
     /// Something that they wait for may have changed.
     changed: bool,
+    /// When the transports may be asked for buffers again, by the fine clock.
+    reclaim_at_ns: u64,
 }
 
 enum Refusal {
@@ -63,6 +72,7 @@ impl Admission {
             reserve,
             scarce_below,
             changed: false,
+            reclaim_at_ns: 0,
         }
     }
 
@@ -119,6 +129,11 @@ impl Core {
             if !self.slots.is(id, Stage::AwaitingBuffers) {
                 return false;
             }
+            if self.is_held_up(id) {
+                let queue = self.slots[id].queue;
+                self.queue_mut(queue).held_up.get_or_insert_default().push(id);
+                return false;
+            }
             match self
                 .admission
                 .starved
@@ -146,7 +161,7 @@ impl Core {
 
     #[inline]
     fn take_buffers(&mut self, id: RequestId) -> Result<(), Refusal> {
-        if self.is_over_share(id) {
+        if self.is_held_up(id) || self.is_over_share(id) {
             return Err(Refusal::OverShare);
         }
         let (slot, cache) = (&self.slots[id], &self.admission.cache);
@@ -173,6 +188,66 @@ impl Core {
         slot.buffers_held = slot.data.buffers().len() + slot.scratch.buffers().len();
         self.queues[slot.queue.index as usize].buffers_held += slot.buffers_held;
         true
+    }
+
+    /// Whether it is a read whose host is known not to be taking data.
+    #[inline]
+    fn is_held_up(&self, id: RequestId) -> bool {
+        self.queue(self.slots[id].queue).held_up.is_some() && self.is_repeatable(id)
+    }
+
+    /// Has every group reclaim buffers, if requests of this one wait for the pool.
+    pub(super) fn ask_for_buffers(&self) {
+        if self.admission.waits_for_pool()
+            && self.clock.instant_ns() >= self.admission.reclaim_at_ns
+        {
+            self.shared.broadcast(|| Message::Reclaim);
+        }
+    }
+
+    /// Returns whether it is time to reclaim buffers again. If so, this thread's own go back.
+    pub(super) fn start_reclaiming(&mut self) -> bool {
+        let (now_ns, admission) = (self.clock.instant_ns(), &mut self.admission);
+        let is_due = now_ns >= admission.reclaim_at_ns;
+        if is_due {
+            admission.reclaim_at_ns = now_ns.saturating_add(RECLAIM_INTERVAL_NS);
+            admission.cache.release();
+        }
+        is_due
+    }
+
+    pub(crate) fn set_aside(&mut self, queue: QueueId, reads: impl Iterator<Item = RequestId>) {
+        self.queue_mut(queue).held_up.get_or_insert_default();
+        for id in reads {
+            assert!(self.slots.is(id, Stage::Responding) && self.is_repeatable(id));
+            self.release_memory(id);
+            self.unbind(id);
+        }
+    }
+
+    pub(crate) fn repeat(&mut self, queue: QueueId, reads: impl Iterator<Item = RequestId>) {
+        let held_up = self.queue_mut(queue).held_up.take().unwrap_or_default();
+        let waiting = self.admission.waiting.len();
+        for id in reads {
+            if !self.queue(queue).is_open() {
+                self.free(id);
+                continue;
+            }
+            let slot = &mut self.slots[id];
+            (slot.stage, slot.completion) = (Stage::Received, Completion::default());
+            (slot.started, slot.arrived_ns) = (false, COUNTED);
+            let payload = Payload::Transferred(slot.len, slot.leases);
+            // It has passed any rate limit already.
+            match self.check(id, payload) {
+                Ok(_) => self.proceed(id, &[]),
+                Err(status) => self.complete(id, Err(status)),
+            }
+        }
+        // They have had their turn once, and need not wait for another.
+        let parked = self.admission.waiting.len() - waiting;
+        self.admission.waiting.rotate_right(parked);
+        self.admission.waiting.extend(held_up);
+        self.admission.look_again();
     }
 
     #[inline]

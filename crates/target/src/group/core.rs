@@ -98,6 +98,7 @@ impl Core {
             self.admission.look_again();
             if !self.paused {
                 self.release_throttled();
+                self.ask_for_buffers();
             }
             moved = true;
         }

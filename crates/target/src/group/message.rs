@@ -36,6 +36,8 @@ pub(crate) enum Message {
     Handled(RequestId, Buffers, Result<u64, Status>),
     /// Blocked requests may be able to run.
     Retry,
+    /// Requests of some group wait for the pool.
+    Reclaim,
     /// An asynchronous event is due on this admin queue.
     Notify(QueueId),
     /// Abort a command of `queue` for the request `abort` of `group`.
@@ -108,6 +110,11 @@ impl PollGroup {
             Message::Resume(request, outcome) => core.resume(request, outcome),
             Message::Handled(request, data, result) => core.handled(request, data, result),
             Message::Retry => core.retry_blocked(),
+            Message::Reclaim => {
+                if core.start_reclaiming() {
+                    self.each_member(|group, cx| group.reclaim(cx));
+                }
+            }
             Message::Notify(queue) => core.report_events(queue),
             Message::Abort { queue, cid, group, abort } => {
                 core.abort_victim(queue, cid, group, abort)

@@ -54,6 +54,8 @@ pub struct Queue {
     /// Its last command, if that was the first half of a fused pair.
     pub(crate) first_half: Option<RequestId>,
     pub(crate) buffers_held: usize,
+    /// Present while its host takes no data: the reads that wait for that to end.
+    pub(crate) held_up: Option<Vec<RequestId>>,
     /// By namespace identifier.
     pub(crate) grants: Vec<Grant>,
     pub(crate) counters: Arc<Counters>,
@@ -161,6 +163,7 @@ impl Core {
             requests: Vec::new(),
             first_half: None,
             buffers_held: 0,
+            held_up: None,
             grants: Vec::new(),
             counters: Arc::default(),
             heard: false,

@@ -201,6 +201,23 @@ impl Cx<'_> {
         self.core.is_repeatable(request.id)
     }
 
+    /// Whether most of the pool is in use, so that a response may have to be set aside.
+    #[inline]
+    pub fn is_pool_scarce(&self) -> bool {
+        self.core.admission.is_scarce()
+    }
+
+    /// Says that a queue's host takes no data, so that its reads get no buffers until
+    /// [`repeat`](Self::repeat). `reads` lose their data. Panics unless they are repeatable.
+    pub fn set_aside(&mut self, queue: QueueId, reads: &[Request]) {
+        self.core.set_aside(self.queue(queue).id, reads.iter().map(|read| read.id));
+    }
+
+    /// Says that the host has caught up. `reads`, which were set aside, run and are answered again.
+    pub fn repeat(&mut self, queue: QueueId, reads: Vec<Request>) {
+        self.core.repeat(self.queue(queue).id, reads.into_iter().map(|read| read.id));
+    }
+
     /// Where to put what is fetched.
     #[inline]
     pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {

@@ -1,0 +1,114 @@
+//! Taking reads out of an outbox, to be run again: by this target, or by one that takes over.
+
+use std::mem;
+
+use longbus_target::transport::{Cx, Data, Request, RequestId};
+use longbus_wire::tcp::Framing;
+
+use super::{Outbox, PIECE_BYTES, Splice};
+
+/// What is left of an outbox without the PDUs of reads that have not begun.
+pub(crate) struct Rest {
+    pub unsent: Vec<u8>,
+    /// As in [`Outbox`].
+    pub delivered: Vec<(u16, usize)>,
+}
+
+enum Fate {
+    Withdrawn,
+    Copied,
+    /// It stays a splice, at this place in what is unsent.
+    Kept(usize),
+}
+
+/// The most of a request's data that goes into one PDU while the pool is scarce.
+#[cold]
+pub(super) fn piece_bytes(cx: &Cx<'_>, request: &Request) -> usize {
+    match cx.data(request) {
+        // Whole blocks, since another run may find other data.
+        Data::Buffers(all) if cx.is_repeatable(request) => {
+            let block_bytes = all.len() / cx.command(request).block_count() as usize;
+            (PIECE_BYTES / block_bytes).max(1) * block_bytes
+        }
+        data => data.len(),
+    }
+}
+
+impl Outbox {
+    /// Takes out the reads' PDUs that have not begun, and appends their requests to `aside`. The
+    /// rest of a short PDU that has begun is copied, so that its request needs no buffers either.
+    pub fn withdraw(&mut self, cx: &mut Cx<'_>, aside: &mut Vec<Request>) {
+        let is_short = |index, splice: &Splice| index == 0 && splice.part.len() <= PIECE_BYTES;
+        let mut all = self.splices.iter().enumerate();
+        if !all.any(|(index, one)| is_short(index, one) || self.can_withdraw(cx, index, one)) {
+            return;
+        }
+        let (Rest { unsent, delivered }, fates) = self.sift(cx, is_short);
+        (self.headers, self.headers_sent, self.delivered) = (unsent, 0, delivered);
+        if !matches!(fates[0], Fate::Kept(_)) {
+            self.data_sent = 0;
+        }
+        for (splice, fate) in mem::take(&mut self.splices).into_iter().zip(fates) {
+            match fate {
+                Fate::Withdrawn => aside.extend(splice.request),
+                Fate::Copied => splice.request.into_iter().for_each(|request| cx.free(request)),
+                Fate::Kept(at) => self.splices.push_back(Splice { at, ..splice }),
+            }
+        }
+    }
+
+    /// Returns what is unsent, less the reads' PDUs that have not begun; and those reads.
+    pub fn save(&self, cx: &Cx<'_>) -> (Rest, Vec<RequestId>) {
+        let (rest, fates) = self.sift(cx, |_, _| true);
+        let gone = self.splices.iter().zip(fates).filter(|it| matches!(it.1, Fate::Withdrawn));
+        (rest, gone.flat_map(|(splice, _)| &splice.request).map(Request::id).collect())
+    }
+
+    pub fn restore(framing: Framing, Rest { unsent, delivered }: Rest) -> Self {
+        Self { framing, headers: unsent, delivered, ..Self::default() }
+    }
+
+    /// Where the response to `cid`, which has `len` bytes of data, is to start.
+    #[cold]
+    pub(super) fn take_delivered(&mut self, cid: u16, len: usize) -> usize {
+        let found = self.delivered.iter().position(|&(one, _)| one == cid);
+        // A host that uses an identifier twice at once may have made it another command's.
+        found.map(|at| self.delivered.swap_remove(at).1).filter(|&start| start < len).unwrap_or(0)
+    }
+
+    fn can_withdraw(&self, cx: &Cx<'_>, index: usize, splice: &Splice) -> bool {
+        self.headers_sent + splice.around.0 <= splice.at
+            && cx.is_repeatable(self.owner(index, splice))
+    }
+
+    /// Decides on each splice. One that cannot be withdrawn is copied if `copies` says so.
+    fn sift(&self, cx: &Cx<'_>, copies: impl Fn(usize, &Splice) -> bool) -> (Rest, Vec<Fate>) {
+        let (mut unsent, mut delivered) = (Vec::new(), self.delivered.clone());
+        let (mut from, mut skip, mut is_midway) = (self.headers_sent, self.data_sent, false);
+        let decide = |(index, splice): (usize, &Splice)| {
+            let (Splice { at, part, around: (before, after), .. }, skip) =
+                (splice, mem::take(&mut skip));
+            let request = self.owner(index, splice);
+            if self.can_withdraw(cx, index, splice) {
+                unsent.extend_from_slice(
+                    &self.headers[mem::replace(&mut from, at + after)..at - before],
+                );
+                if !mem::replace(&mut is_midway, splice.request.is_none()) && part.start > 0 {
+                    delivered.push((cx.command(request).cid.get(), part.start));
+                }
+                return Fate::Withdrawn;
+            }
+            unsent.extend_from_slice(&self.headers[mem::replace(&mut from, *at)..*at]);
+            let end = unsent.len();
+            if !copies(index, splice) {
+                return Fate::Kept(end);
+            }
+            unsent.resize(end + part.len() - skip, 0);
+            cx.data(request).read_at(part.start + skip, &mut unsent[end..]);
+            Fate::Copied
+        };
+        let fates = self.splices.iter().enumerate().map(decide).collect();
+        unsent.extend_from_slice(&self.headers[from..]);
+        (Rest { unsent, delivered }, fates)
+    }
+}
