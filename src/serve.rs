@@ -21,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 use longbus_target::Options;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 
 use self::effects::{Effects, Inherited};
@@ -79,6 +79,9 @@ pub struct Args {
     json: bool,
 }
 
+/// How long an I/O thread may take to answer a question.
+pub const THREAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+
 /// Where the declaration comes from.
 struct Source {
     flags: Flags,
@@ -108,7 +111,7 @@ pub struct Started {
 pub fn run(args: &Args) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let mut hangups = Signals::new([SIGHUP]).context("cannot catch signals")?;
-    let mut signals = Signals::new([SIGTERM, SIGINT]).context("cannot catch signals")?;
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGUSR1]).context("cannot catch signals")?;
     raise_descriptor_limit();
     let mut predecessor = Predecessor::find()?;
     let Started { server, source, control, metrics } = match &mut predecessor {
@@ -122,6 +125,7 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(control) = &control {
         control.serve(server.clone())?;
     }
+    server.record_shrinkage()?;
     let shared = control.as_ref().map(Socket::share).transpose()?;
     let estate = Estate { target: source.target.clone(), control: shared, metrics };
     if let Some(old) = predecessor {
@@ -145,10 +149,11 @@ pub fn run(args: &Args) -> Result<()> {
         }
     });
 
-    signals.forever().next();
+    let first = signals.forever().next();
     // A disk that never answers would hold the flush up for ever, so a second signal ends it.
     thread::spawn(move || {
-        signals.forever().next();
+        // SIGUSR1 is how a process that was replaced passes a stop on. It does not count.
+        first.into_iter().chain(signals.forever()).filter(|&signal| signal != SIGUSR1).nth(1);
         eprintln!("longbus: stopped before the disks were flushed");
         std::process::exit(1);
     });

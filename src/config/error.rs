@@ -19,6 +19,8 @@ pub enum ErrorKind {
     NotFound,
     /// The system refused a disk or a port.
     System(io::ErrorKind),
+    /// A file has shrunk, and its operator has not accepted that.
+    Shrunk,
     /// The change could not be made durable.
     Unsaved,
 }

@@ -196,22 +196,24 @@ fn get_stats(server: &Server, _: &mut Params) -> Result<Value, Error> {
     let transports: Vec<_> = target.transports().into_iter().map(trtype).collect();
     let controllers = all_subsystems(server)?.into_iter().flat_map(|one| one.controllers);
     let queues: Vec<_> = controllers.flat_map(|controller| controller.queues).collect();
-    let groups = target.statistics().into_iter().enumerate().map(|(index, group)| {
-        let own = || queues.iter().filter(|queue| queue.group == index);
-        let admin = own().filter(|queue| queue.qid == 0).count();
-        let io = own().count() - admin;
-        json!({
-            "name": group_name(index),
-            "admin_qpairs": group.admin_connects,
-            "io_qpairs": group.io_connects,
-            "completed_nvme_io": group.io_commands,
-            "current_admin_qpairs": admin,
-            "current_io_qpairs": io,
-            "current_unassociated_qpairs": group.queues.saturating_sub(admin + io),
-            "pending_bdev_io": group.awaiting_buffers,
-            "transports": transports,
-        })
-    });
+    let groups = target.statistics(crate::serve::THREAD_PATIENCE)?.into_iter().enumerate().map(
+        |(index, group)| {
+            let own = || queues.iter().filter(|queue| queue.group == index);
+            let admin = own().filter(|queue| queue.qid == 0).count();
+            let io = own().count() - admin;
+            json!({
+                "name": group_name(index),
+                "admin_qpairs": group.admin_connects,
+                "io_qpairs": group.io_connects,
+                "completed_nvme_io": group.io_commands,
+                "current_admin_qpairs": admin,
+                "current_io_qpairs": io,
+                "current_unassociated_qpairs": group.queues.saturating_sub(admin + io),
+                "pending_bdev_io": group.awaiting_buffers,
+                "transports": transports,
+            })
+        },
+    );
     Ok(json!({ "tick_rate": TICK_RATE, "poll_groups": groups.collect::<Vec<_>>() }))
 }
 

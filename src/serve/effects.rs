@@ -18,6 +18,7 @@ use uuid::Uuid;
 
 use super::lock;
 use super::mdns::Announcer;
+use super::state::Extent;
 use crate::config::{Disk, Error, Host, Key, Limits, Listener, Namespace, Object, Settings, Step};
 use crate::config::{Storage, transports};
 
@@ -213,6 +214,21 @@ impl Effects {
     /// Describes a disk, unless it is offline.
     pub fn disk_info(&self, name: &str) -> Option<Info> {
         self.disk(name).ok().map(|disk| disk.backend.info())
+    }
+
+    /// Whether an earlier process has passed on a disk that is yet to start.
+    pub fn is_inherited(&self, name: &str) -> bool {
+        lock(&self.inherited).disks.contains_key(name)
+    }
+
+    /// How much of an open disk's file is served. Other storage has none.
+    pub fn extent(&self, name: &str) -> Option<Extent> {
+        let OpenDisk { backend, definition } = self.disk(name).ok()?;
+        let (Storage::File { path, .. }, info) = (definition.storage, backend.info()) else {
+            return None;
+        };
+        let shrunk = info.fault == Some(longbus_block::Error::Shrunk);
+        Some(Extent { path, size_bytes: info.size_bytes, shrunk })
     }
 
     /// Every open disk, by name.

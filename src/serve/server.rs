@@ -135,7 +135,9 @@ impl Server {
             }
             let step = &mut change.steps[at];
             if let Err(error) = self.start_object(step) {
-                if required(&step.key) || error.kind == ErrorKind::System(io::ErrorKind::AddrInUse)
+                // Only a running server can be told to accept a loss.
+                if required(&step.key) && error.kind != ErrorKind::Shrunk
+                    || error.kind == ErrorKind::System(io::ErrorKind::AddrInUse)
                 {
                     return Err(error);
                 }
@@ -152,7 +154,9 @@ impl Server {
         let Some(store) = &self.store else { return Ok(()) };
         let declared = lock(&self.declared).clone();
         let model = self.current().model.clone();
-        lock(store).replace(Saved { model, declared }).map_err(unsaved)
+        let mut store = lock(store);
+        let extents = self.extents(&store, model.objects());
+        store.replace(Saved { model, declared, extents }).map_err(unsaved)
     }
 
     /// The model. Hold it briefly, and wait for nothing meanwhile.
@@ -269,7 +273,8 @@ impl Server {
         })?;
         if change.steps[0].in_place {
             let namespace = self.serving(name);
-            return self.effects.rescan(name, namespace.as_ref());
+            let rescanned = self.effects.rescan(name, namespace.as_ref());
+            return rescanned.and(self.save_extent(name));
         }
         self.restart(&mut change.steps)
     }
@@ -349,7 +354,13 @@ impl Server {
             return Err(error.clone());
         }
         drop(current);
-        self.effects.start(object)?;
+        // An inherited disk brings its own faults along.
+        let opens = matches!(&step.key, Key::Disk(name) if !self.effects.is_inherited(name));
+        let started = self.effects.start(object);
+        if let (Object::Disk(disk), true) = (&*object, opens) {
+            self.check_extent(disk).inspect_err(|_| drop(self.effects.stop(object)))?;
+        }
+        started?;
         self.current().model.set(&step.key, step.new.clone());
         Ok(())
     }
@@ -392,7 +403,9 @@ impl Server {
     }
 
     fn save(&self, record: Record) -> Result<(), Error> {
-        self.store.as_ref().map_or(Ok(()), |store| lock(store).append(record).map_err(unsaved))
+        let Some(mut store) = self.store.as_ref().map(lock) else { return Ok(()) };
+        let extents = self.extents(&store, &record.put);
+        store.append(Record { extents, ..record }).map_err(unsaved)
     }
 }
 

@@ -4,6 +4,7 @@
 //! count and their checksum, so a cut-off append is told from a truncated file. A record is synced
 //! before the header is rewritten, and the header lies within one sector.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -29,6 +30,19 @@ pub struct Saved {
     pub model: Model,
     /// What the flags and the file said when they were last read.
     pub declared: Model,
+    /// By the name of the disk.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub extents: BTreeMap<String, Extent>,
+}
+
+/// How much of a file has been served.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extent {
+    pub path: PathBuf,
+    pub size_bytes: u64,
+    /// It was seen to be smaller, and nobody has accepted that.
+    pub shrunk: bool,
 }
 
 /// One change, which is kept whole or not at all.
@@ -41,11 +55,19 @@ pub struct Record {
     pub put: Vec<Object>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub declared: Option<Model>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub extents: BTreeMap<String, Extent>,
 }
 
 impl Saved {
     fn replay(&mut self, record: Record) {
-        record.remove.iter().for_each(|key| self.model.set(key, None));
+        for key in &record.remove {
+            self.model.set(key, None);
+            if let Key::Disk(name) = key {
+                self.extents.remove(name);
+            }
+        }
+        self.extents.extend(record.extents);
         record.put.into_iter().for_each(|object| self.model.set(&object.key(), Some(object)));
         if let Some(declared) = record.declared {
             self.declared = declared;
@@ -141,6 +163,11 @@ impl Store {
         &self.saved
     }
 
+    /// What is known of a disk's file. A change is durable once the disk has been saved again.
+    pub fn extent(&mut self, disk: &str) -> Option<&mut Extent> {
+        self.saved.extents.get_mut(disk)
+    }
+
     /// Returns once the record is durable.
     pub fn append(&mut self, record: Record) -> Result<()> {
         let Some((file, body)) = self.open.take().filter(|(_, b)| b.bytes < self.rewrite_at_bytes)
@@ -170,7 +197,8 @@ impl Store {
         let write = || -> io::Result<(File, Body)> {
             let put = saved.model.objects().cloned().collect();
             let declared = Some(saved.declared.clone());
-            let line = line(&Record { put, declared, ..Record::default() })?;
+            let extents = saved.extents.clone();
+            let line = line(&Record { put, declared, extents, ..Record::default() })?;
             let (body, new) = (Body::new(&line), self.path.with_extension("new"));
             let mut file =
                 File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;

@@ -251,3 +251,22 @@ fn systemd_is_told_the_new_process_and_a_unit_that_cannot_be_told_is_refused() {
         }
     }
 }
+
+#[test]
+fn a_shrunken_file_stays_offline_through_an_upgrade_and_a_restart_and_another() {
+    let (folder, line) = (Folder::new(), "disk.img --state-dir state");
+    let resize = |len| fs::write(folder.path("disk.img"), vec![0; len]).unwrap();
+    let is_offline = || folder.status()["offline"].to_string().contains("has shrunk");
+    let _first = folder.serve(line);
+    resize(512);
+    folder.rpc("bdev_aio_rescan", json!({ "name": "export1" }));
+    resize(1 << 20);
+    let heir = folder.upgrade();
+    assert!(is_offline());
+    drop(heir);
+    eventually(|| fs::File::open(folder.path("state")).unwrap().try_lock().is_ok());
+    eventually(|| UnixStream::connect(folder.path("longbus.sock")).is_err());
+    let _server = folder.serve(line);
+    let _heir = folder.upgrade();
+    assert!(is_offline());
+}

@@ -478,7 +478,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let read = call(&mut *io, blocks(nvm::READ, 0, written.len()), Data::In(written.len()))?;
     assert!(read.data == written);
     println!("Wrote and read {} bytes at {address}", written.len());
-    for (index, group) in target.statistics().iter().enumerate() {
+    for (index, group) in target.statistics(std::time::Duration::from_secs(30))?.iter().enumerate()
+    {
         println!("Poll group {index}: {}", json!(group.transports));
     }
     Ok(target.shutdown()?)

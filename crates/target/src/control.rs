@@ -6,12 +6,14 @@ mod namespaces;
 mod ports;
 mod subsystems;
 
-use std::mem;
 use std::num::NonZero;
+use std::ops::Range;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use longbus_block::OpKind;
 use longbus_memory::Pool;
@@ -93,6 +95,7 @@ impl Target {
             started: Instant::now(),
             earlier_uptime: Mutex::default(),
             paused: false.into(),
+            shrinkage: Mutex::default(),
         });
         let seed =
             |(index, (reactor, inbox))| Seed { shared: shared.clone(), index, reactor, inbox };
@@ -100,14 +103,44 @@ impl Target {
         Ok((Self { shared, threads: Mutex::default() }, seeds))
     }
 
-    /// What each poll group is doing.
-    pub fn statistics(&self) -> Vec<Statistics> {
+    /// What each poll group is doing. Fails if one does not answer within `patience`.
+    pub fn statistics(&self, patience: Duration) -> Result<Vec<Statistics>, Error> {
+        let all =
+            self.ask_all(0..self.shared.groups.len(), patience, |_, it| Message::Statistics(it));
+        all.map_err(Error::system("read the statistics"))
+    }
+
+    /// Sends each of `groups` a message that it answers. They work side by side.
+    fn ask_all<T>(
+        &self,
+        groups: Range<usize>,
+        patience: Duration,
+        mut message: impl FnMut(usize, mpsc::Sender<T>) -> Message,
+    ) -> io::Result<Vec<T>> {
         let ask = |group| {
             let (reply, answer) = mpsc::channel();
-            self.shared.send(group, Message::Statistics(reply));
-            answer.recv().ok()
+            self.shared.send(group, message(group, reply));
+            (group, answer)
         };
-        (0..self.shared.groups.len()).filter_map(ask).collect()
+        let (start, answers) = (Instant::now(), Vec::from_iter(groups.map(ask)));
+        let wait = |(group, answer): (usize, mpsc::Receiver<T>)| {
+            answer.recv_timeout(patience.saturating_sub(start.elapsed())).map_err(|why| match why {
+                RecvTimeoutError::Disconnected => io::Error::other("the target has stopped"),
+                RecvTimeoutError::Timeout => io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    format!("I/O thread {group} did not answer within {patience:?}"),
+                ),
+            })
+        };
+        answers.into_iter().map(wait).collect()
+    }
+
+    /// Gets a message soon after a command has found that its disk has shrunk. Several may come as
+    /// one. Only the latest receiver gets any.
+    pub fn shrinkage(&self) -> mpsc::Receiver<()> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        *lock(&self.shared.shrinkage) = Some(sender);
+        receiver
     }
 
     /// Stops listening and taking commands, gives those in flight five seconds to be answered,

@@ -55,6 +55,8 @@ pub(crate) struct Shared {
     /// That of the targets whose work this one took over.
     pub earlier_uptime: Mutex<Duration>,
     pub paused: AtomicBool,
+    /// Who is told that a disk has shrunk.
+    pub shrinkage: Mutex<Option<std::sync::mpsc::SyncSender<()>>>,
 }
 
 /// A poll group, as other threads see it.

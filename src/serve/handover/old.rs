@@ -20,7 +20,7 @@ use sd_notify::NotifyState;
 use super::channel::Channel;
 use super::{Fault, Message, Offer, OpenDisk, Report, VARIABLE, grow_descriptor_table};
 use crate::config::file::TargetTable;
-use crate::serve::{Server, lock, notify};
+use crate::serve::{Server, THREAD_PATIENCE, lock, notify};
 
 /// How long changes that are under way may take to end, and commands that are in a disk.
 const DRAIN_PATIENCE: Duration = Duration::from_millis(1500);
@@ -78,9 +78,10 @@ impl Succession {
         if self.heir_has_died.load(Ordering::SeqCst) {
             process::exit(1);
         }
+        // Ctrl-C has reached it too, and a second ordinary signal would keep it from flushing.
         if self.stop_was_asked.load(Ordering::SeqCst)
             && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
-            && let Err(error) = kill_process(pid, Signal::TERM)
+            && let Err(error) = kill_process(pid, Signal::USR1)
         {
             tracing::error!("cannot pass the signal to stop on to the new process: {error}");
         }
@@ -157,7 +158,7 @@ impl Estate {
                 descriptors.extend(own);
             }
         }
-        let ports = effects.target.save_ports()?;
+        let ports = effects.target.save_ports(THREAD_PATIENCE)?;
         descriptors.extend(ports.descriptors);
         parcel.bytes = ports.bytes;
         let text = |(asked, bound): (_, _)| (format!("{asked}"), format!("{bound}"));
@@ -167,7 +168,7 @@ impl Estate {
             target: self.target.clone(),
             offline,
             ports: effects.open_addresses().into_iter().map(text).collect(),
-            descriptors: descriptors.len() + connections(server) + 512,
+            descriptors: descriptors.len() + connections(server, THREAD_PATIENCE)? + 512,
             state_folder,
             control: self.control.as_ref().map(|&(_, inode)| inode),
             metrics: self.metrics.is_some(),
@@ -180,14 +181,14 @@ fn copy(descriptor: impl AsFd) -> io::Result<OwnedFd> {
     descriptor.as_fd().try_clone_to_owned()
 }
 
-fn connections(server: &Server) -> usize {
-    server.effects.target.statistics().iter().map(|group| group.queues).sum()
+fn connections(server: &Server, patience: Duration) -> Result<usize> {
+    Ok(server.effects.target.statistics(patience)?.iter().map(|group| group.queues).sum())
 }
 
 /// Returns once the new process serves, with how many connections could not move.
 fn pass_state(server: &Server, heir: &mut Heir) -> Result<usize> {
-    let (target, open) = (&server.effects.target, connections(server));
-    let parcel = target.save()?;
+    let (target, open) = (&server.effects.target, connections(server, DRAIN_PATIENCE)?);
+    let parcel = target.save(THREAD_PATIENCE)?;
     target.release(DRAIN_PATIENCE)?;
     let faults = server.effects.backends().into_iter().filter_map(|(name, backend)| {
         let shrunk = backend.info().fault? == longbus_block::Error::Shrunk;
@@ -239,7 +240,7 @@ impl Heir {
             return anyhow!("the new process did not answer in time");
         }
         // Its descriptors close a moment before its status can be had.
-        let status = (0..100).find_map(|_| {
+        let status = (0..1000).find_map(|_| {
             thread::sleep(Duration::from_millis(1));
             self.child.as_mut()?.try_wait().ok()?
         });

@@ -17,7 +17,9 @@ pub struct Held<'a> {
 impl Held<'_> {
     /// All that another process needs to serve the same.
     pub fn saved(&self) -> Saved {
-        Saved { model: self.server.current().model.clone(), declared: self.declared.clone() }
+        // The extents are in the state folder.
+        let model = self.server.current().model.clone();
+        Saved { model, declared: self.declared.clone(), ..Saved::default() }
     }
 
     /// Has every change fail from now on, those that wait included.

@@ -77,6 +77,54 @@ fn a_file_that_shrinks_fails_until_it_is_reopened() {
 }
 
 #[test]
+fn a_restart_does_not_accept_what_a_file_has_lost() {
+    let folder = tempdir().unwrap();
+    let (folder, path) = (folder.path(), folder.path().join("one.img"));
+    let line = format!("one.img --nqn {NQN} --listen tcp://127.0.0.1:0 --state-dir state");
+    let start = || Server::start(folder, &line);
+    let accept = |server: &Server, size_bytes: u64| {
+        let rescan =
+            json!({ "id": 1, "method": "bdev_aio_rescan", "params": { "name": "export1" } });
+        assert!(server.send(&rescan.to_string())["error"].to_string().contains("has shrunk"));
+        assert!(offline(server).contains("longbus reopen export1"));
+        assert!(server.connect().namespace_ids().unwrap().is_empty());
+        assert!(command(folder, "reopen export1").0);
+        assert_eq!(server.connect().namespace(1).unwrap().size_bytes(), size_bytes);
+    };
+    resize(&path, 1 << 20);
+    drop(start());
+
+    // It shrinks while no server runs, even to nothing, and growing again does not help.
+    resize(&path, 0);
+    drop(start());
+    resize(&path, 1 << 20);
+    let server = start();
+    accept(&server, 1 << 20);
+
+    // It has grown in service, and loses only that.
+    resize(&path, 2 << 20);
+    server.call("bdev_aio_rescan", json!({ "name": "export1" }));
+    drop(server);
+    resize(&path, 1 << 20);
+    accept(&start(), 1 << 20);
+
+    // A command sees the loss, which is hidden again before the server is killed.
+    let server = start();
+    let mut controller = server.connect();
+    let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
+    resize(&path, 512);
+    status(queue.read(&disk, disk.block_count - 1, &mut [0; 512]));
+    resize(&path, 1 << 20);
+    let saved = || fs::read(folder.join("state/state.jsonl")).unwrap();
+    let is_whole = |file: &str| file.contains(&format!("\"bytes\":{},", file.len() - 128));
+    let is_noted = |file: &str| is_whole(file) && file.contains("\"shrunk\":true");
+    super::eventually(|| is_noted(&String::from_utf8_lossy(&saved())));
+    drop(server);
+    accept(&start(), 1 << 20);
+    assert_eq!(offline(&start()), "[]");
+}
+
+#[test]
 #[ignore = "needs root"]
 fn a_full_file_system_fails_writes_and_changes_until_there_is_room() {
     let folder = tempdir().unwrap();

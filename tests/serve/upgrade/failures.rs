@@ -5,15 +5,16 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::{env, fs, process, thread};
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{Pid, Signal, pidfd_open};
 use serde_json::json;
 
-use super::{LONGBUS, NQN, under_load};
-use crate::{Folder, eventually};
+use super::{Heir, LONGBUS, NQN, under_load};
+use crate::{Folder, Server, eventually};
 
 const SPACE: usize = rustix::cmsg_space!(ScmRights(253));
 
@@ -163,4 +164,70 @@ fn a_signal_to_stop_wins_over_an_upgrade_that_is_getting_ready() {
     assert!(server.exit().success());
     let log = server.log();
     assert!(log.contains("flushing every disk") && !log.contains("has taken over"), "{log}");
+}
+
+/// Puts a pipe at `name`, so that a process that opens it waits.
+fn obstruct(folder: &Folder, name: &str) {
+    let _ = fs::remove_file(folder.path(name));
+    assert!(Command::new("mkfifo").arg(folder.path(name)).status().unwrap().success());
+}
+
+#[test]
+fn the_command_fails_when_its_timeout_has_passed() {
+    let folder = Folder::new();
+    let server = folder.serve("disk.img --state-dir state");
+    obstruct(&folder, "state/state.jsonl");
+    let began = std::time::Instant::now();
+    let output = folder.longbus("upgrade --timeout 1").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && said.contains("did not answer in time"), "{said}");
+    assert!((1..50).contains(&began.elapsed().as_secs()), "the default is 60 s");
+    assert_eq!(folder.status()["pid"], server.child.id());
+}
+
+/// Starts `longbus upgrade`. The new process confirms, and then waits to write the state file.
+fn upgrade_until_confirmed(folder: &Folder, server: &Server) -> (Child, Heir) {
+    obstruct(folder, "state/state.new");
+    let command = folder.longbus("upgrade").stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+    eventually(|| server.log().contains(" has taken over"));
+    let log = server.log();
+    let pid = log.split(" has taken over").next().unwrap().rsplit(' ').next().unwrap();
+    let pid = Pid::from_raw(pid.parse().unwrap()).unwrap();
+    let process = pidfd_open(pid, rustix::process::PidfdFlags::empty()).unwrap();
+    (command.unwrap(), Heir { report: json!(null), process })
+}
+
+#[test]
+fn both_the_command_and_the_old_process_fail_when_the_new_one_dies_after_confirming() {
+    let folder = Folder::new();
+    let mut server = folder.serve("disk.img --state-dir state");
+    let (command, heir) = upgrade_until_confirmed(&folder, &server);
+    heir.signal(Signal::KILL);
+    let output = command.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains("took over and then ended"), "{said}");
+    assert_eq!([output.status.code(), server.exit().code()], [Some(1); 2]);
+}
+
+#[test]
+fn a_signal_to_the_old_process_or_to_both_lets_the_new_one_flush() {
+    for both in [false, true] {
+        let folder = Folder::new();
+        let mut server = folder.serve("disk.img --state-dir state");
+        let (mut command, heir) = upgrade_until_confirmed(&folder, &server);
+        server.signal(Signal::INT);
+        if both {
+            heir.signal(Signal::INT);
+        }
+        // Its main thread has seen the signal once it waits for the upgrade's lock.
+        let place = format!("/proc/{}/syscall", server.child.id());
+        let futex = format!("{} ", libc::SYS_futex);
+        eventually(|| fs::read_to_string(&place).unwrap().starts_with(&futex));
+        fs::read(folder.path("state/state.new")).unwrap();
+        assert!(command.wait().unwrap().success() && server.exit().success());
+        let mut ended = [rustix::event::PollFd::new(&heir.process, rustix::event::PollFlags::IN)];
+        eventually(|| rustix::event::poll(&mut ended, Some(&Default::default())) == Ok(1));
+        let log = server.log();
+        assert!(log.contains("flushing every disk") && !log.contains("stopped before"), "{log}");
+    }
 }

@@ -26,7 +26,7 @@ impl Rig {
         let (old, mut new) = (self.target.clone(), Arc::new(new));
         let ports = self.without_hosts(&mut groups, || {
             new.pause(PATIENCE)?;
-            old.save_ports()
+            old.save_ports(PATIENCE)
         })?;
         new.restore_ports(ports)?;
         self.fabric.listen_again(&new, &self.address);
@@ -34,7 +34,7 @@ impl Rig {
         set_up(&new);
         let outcome = self.without_hosts(&mut groups, || {
             old.pause(PATIENCE)?;
-            let mut parcel = old.save()?;
+            let mut parcel = old.save(PATIENCE)?;
             old.release(PATIENCE)?;
             meddle(&mut parcel);
             let outcome = new.restore(parcel);

@@ -15,11 +15,13 @@ use crate::{Error, Target};
 type Ports = BTreeMap<u16, Arc<Port>>;
 
 impl Target {
-    /// Describes every listener, with the sockets of those that can move.
-    pub fn save_ports(&self) -> Result<Parcel, Error> {
+    /// Describes every listener, with the sockets of those that can move. Fails if an I/O thread does
+    /// not answer within `patience`.
+    pub fn save_ports(&self, patience: Duration) -> Result<Parcel, Error> {
         let save = || {
             let (mut ports, mut descriptors) = (Vec::new(), Vec::new());
-            for (port, descriptor) in self.ask(0, Order::SavePorts)?? {
+            let order = |_, reply| Message::Handover(Order::SavePorts(reply));
+            for (port, descriptor) in self.ask_all(0..1, patience, order)?.remove(0)? {
                 let (address, moves) = (port.address.to_string(), descriptor.is_some());
                 ports.push(format::Port { address, id: port.id, moves });
                 descriptors.extend(descriptor);
@@ -62,12 +64,14 @@ impl Target {
     }
 
     /// Takes a copy of a paused target's controllers, reservations and counters, and of the
-    /// connections that can move, with the commands that they have under way.
-    pub fn save(&self) -> Result<Parcel, Error> {
+    /// connections that can move, with the commands that they have under way. Fails if an I/O
+    /// thread does not answer within `patience`.
+    pub fn save(&self, patience: Duration) -> Result<Parcel, Error> {
         self.check_paused()?;
         let save = || {
             let (mut groups, mut descriptors) = (Vec::new(), Vec::new());
-            for answer in self.ask_all(|_, reply| Order::Save(reply))? {
+            let order = |_, reply| Message::Handover(Order::Save(reply));
+            for answer in self.ask_all(0..self.shared.groups.len(), patience, order)? {
                 let (group, sockets) = answer?;
                 groups.push(group);
                 descriptors.extend(sockets);
@@ -133,9 +137,10 @@ impl Target {
             }
         }
         let order = |group: usize, reply| {
-            Order::Restore(std::mem::take(&mut arrivals[group]), clock, reply)
+            Message::Handover(Order::Restore(std::mem::take(&mut arrivals[group]), clock, reply))
         };
-        self.ask_all(order)?.into_iter().collect()
+        // The other target keeps the time.
+        self.ask_all(0..count, Duration::MAX, order)?.into_iter().collect()
     }
 
     fn check_paused(&self) -> Result<(), Error> {
@@ -166,26 +171,6 @@ impl Target {
         let stuck = Vec::from_iter(stuck).join(", ");
         let place = if stuck.is_empty() { "an I/O thread" } else { &stuck };
         Err(Error::Stuck(format!("commands were still under way in {place} after {patience:?}")))
-    }
-
-    fn ask<T>(&self, group: usize, order: impl FnOnce(mpsc::Sender<T>) -> Order) -> io::Result<T> {
-        let (reply, answer) = mpsc::channel();
-        self.shared.send(group, Message::Handover(order(reply)));
-        answer.recv().map_err(stopped)
-    }
-
-    /// The groups work side by side.
-    fn ask_all<T>(
-        &self,
-        mut order: impl FnMut(usize, mpsc::Sender<T>) -> Order,
-    ) -> io::Result<Vec<T>> {
-        let ask = |group| {
-            let (reply, answer) = mpsc::channel();
-            self.shared.send(group, Message::Handover(order(group, reply)));
-            answer
-        };
-        let answers: Vec<_> = (0..self.shared.groups.len()).map(ask).collect();
-        answers.iter().map(|answer| answer.recv().map_err(stopped)).collect()
     }
 }
 
@@ -262,8 +247,4 @@ fn port(ports: &Ports, id: u16) -> io::Result<Arc<Port>> {
 
 fn missing() -> io::Error {
     malformed("a descriptor is missing")
-}
-
-fn stopped(_: mpsc::RecvError) -> io::Error {
-    io::Error::other("the target has stopped")
 }

@@ -12,7 +12,7 @@ use longbus_wire::{Command, Status};
 use super::nvm::range_count;
 use super::view::View;
 use super::{Core, Outcome, Stage, Step};
-use crate::model::Need;
+use crate::model::{Need, lock};
 use crate::options::BUFFER_BYTES;
 use crate::transport::{Leases, RequestId};
 
@@ -258,6 +258,10 @@ impl Core {
         let namespace = &self.views[key].namespace;
         if let Err(error) = result {
             namespace.counters[self.index].media_errors.add(1);
+            if error == Error::Shrunk {
+                // A message that is waiting already says the same.
+                lock(&self.shared.shrinkage).as_ref().inspect(|sender| _ = sender.try_send(()));
+            }
             let disk = namespace.info.description.clone();
             self.warn(format_args!("{kind:?} failed on {disk}: {error}"));
             return Some(Err(status_for(kind, error)));

@@ -151,7 +151,7 @@ fn a_stalled_disk_holds_up_nothing_else() {
         rig.call(queue, on(other, blocks(nvm::READ, 0, LEN)), Data::In(LEN)).ok();
         let spare = add_disk(&rig, Model::new(512));
         rig.control(move |target| target.remove_namespace(NQN, spare)).unwrap();
-        assert_eq!(rig.control(|target| target.statistics()).len(), 2);
+        assert_eq!(rig.control(|target| target.statistics(Duration::MAX)).unwrap().len(), 2);
     }
     rig.disk.resume();
     stuck.into_iter().for_each(|read| drop(rig.wait(read).ok()));

@@ -296,3 +296,18 @@ fn a_parcel_that_cannot_be_read_leaves_the_old_target_serving() {
     assert!(refusal(|parcel| drop(parcel.descriptors.pop())).contains("descriptor is missing"));
     busy.check();
 }
+
+#[test]
+fn a_thread_that_does_not_answer_is_not_waited_for() {
+    // Nothing steps its groups meanwhile.
+    let (mut rig, brief) = (crate::rig(), std::time::Duration::from_millis(10));
+    let (io, mut errors) = (rig.host().io, Vec::new());
+    errors.extend(rig.target.save_ports(brief).err());
+    errors.extend(rig.target.statistics(brief).err());
+    rig.control(|target| target.pause(std::time::Duration::from_secs(20))).unwrap();
+    errors.extend(rig.target.save(brief).err());
+    let late = errors.iter().filter(|it| it.to_string().contains("thread 0 did not answer"));
+    assert_eq!(late.count(), 3, "{errors:?}");
+    rig.target.resume();
+    rig.write(io, 0, &[1; 512]);
+}
