@@ -337,10 +337,12 @@ fn bad_options_are_refused_by_name() {
     assert_eq!(target.listeners()[0].1["socket_buffer_bytes"], 8192);
 }
 
-/// Hosts that each ask for four times 128 KiB and read nothing, until they want more than the pool.
+/// Hosts that each ask for two large reads and read nothing, until they want more than the pool.
 fn deaf_crowd(fabric: Tcp, data: &[u8]) -> (Rig, Queue, Vec<(usize, Ticket)>) {
     let listener = json!({ "socket_buffer_bytes": 8192 });
-    let mut rig = Rig::with(Tcp { listener, ..fabric }, |it| it.pool_bytes = 2 << 20);
+    let mut rig = Rig::with(Tcp { listener, ..fabric }, |it| {
+        (it.max_transfer_bytes, it.pool_bytes) = (256 << 10, 4 << 20)
+    });
     let (host, mut reads) = (rig.host(), Vec::new());
     data.chunks(LARGE).zip(0..).for_each(|(part, at)| rig.write(host.io, at * LARGE, part));
     for qid in 2..22 {
@@ -354,11 +356,12 @@ fn deaf_crowd(fabric: Tcp, data: &[u8]) -> (Rig, Queue, Vec<(usize, Ticket)>) {
     (rig, host.io, reads)
 }
 
-const LARGE: usize = 128 << 10;
+/// Twice what a host's socket holds.
+const LARGE: usize = 256 << 10;
 
 #[test]
 fn hosts_that_stop_reading_give_up_their_buffers_and_get_their_data_later() {
-    let data = noise(1, 4 * LARGE);
+    let data = noise(1, 2 * LARGE);
     for (digests, hpda, hands_over) in [(0, 0, false), (3, 7, false), (3, 0, true)] {
         let (mut rig, io, reads) = deaf_crowd(Tcp { digests, hpda, ..Tcp::default() }, &data);
         let read = rig.submit(io, blocks(nvm::READ, 0, LARGE), Data::In(LARGE));
@@ -377,11 +380,11 @@ fn hosts_that_stop_reading_give_up_their_buffers_and_get_their_data_later() {
 
 #[test]
 fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
-    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 4 * LARGE));
+    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 2 * LARGE));
     rig.advance(Duration::from_secs(3));
     rig.control(|target| target.remove_namespace(longbus_conformance::NQN, 1)).unwrap();
     // One host in four stays deaf.
-    let returning: Vec<_> = reads.chunks(16).flat_map(|four| &four[4..]).copied().collect();
+    let returning: Vec<_> = reads.chunks(8).flat_map(|four| &four[2..]).copied().collect();
     returning.iter().for_each(|(_, read)| rig.stall(read.queue, false));
     let replies: Vec<_> = returning.iter().map(|&(_, read)| rig.wait(read)).collect();
     let mut failed = replies.iter().filter(|reply| reply.status() == Status::INVALID_NAMESPACE);
