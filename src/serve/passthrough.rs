@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
+use longbus_memory::{Buffer, PAGE_BYTES};
 use longbus_target::{Call, Handler, Handlers};
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Direction, Status};
@@ -110,9 +111,12 @@ impl Device {
     }
 
     fn execute(&self, ioctl: u32, call: &mut Call) -> Result<u64, Status> {
-        let (command, mut data) = (*call.command(), vec![0; call.data_bytes()]);
+        let (command, len) = (*call.command(), call.data_bytes());
+        let mut pages = Buffer::new(len.max(1).next_multiple_of(PAGE_BYTES))
+            .map_err(|_| Status::DATA_TRANSFER_ERROR)?;
+        let data = &mut pages[..len];
         let data_len = data.len().try_into().map_err(|_| Status::INVALID_FIELD)?;
-        call.read_at(0, &mut data);
+        call.read_at(0, data);
         let words = [
             command.cdw10,
             command.cdw11,
@@ -131,7 +135,8 @@ impl Device {
             ..Request::default()
         };
         // SAFETY: `request` has the layout that the number implies, and the kernel maps only the
-        // `data_len` bytes of `data`, which outlives the call.
+        // `data_len` bytes of `data`, which outlives the call. It maps whole pages, and a command
+        // whose fields we cannot check may have the device use all of them: they are ours alone.
         let status = unsafe { libc::ioctl(self.file.as_raw_fd(), ioctl as _, &raw mut request) };
         match u16::try_from(status).map(u16::to_be_bytes) {
             Ok([0, 0]) => {}
@@ -142,7 +147,7 @@ impl Device {
             Err(_) => return Err(Status::DATA_TRANSFER_ERROR),
         }
         if command.direction(data_len) == Direction::ControllerToHost {
-            call.write_at(0, &data);
+            call.write_at(0, data);
         }
         Ok(request.result)
     }

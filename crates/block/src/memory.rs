@@ -75,7 +75,7 @@ impl Backend for MemoryDisk {
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
         let (lender, pages) = (self.pages.memory.lender(), Arc::clone(&self.pages));
         let port = Port::new(&pages, io);
-        Ok(Box::new(MemoryChannel { disk: self, pages, lender, port, lent_for_writing: false }))
+        Ok(Box::new(MemoryChannel { disk: self, pages, lender, port, uncommitted: 0 }))
     }
 }
 
@@ -245,8 +245,8 @@ struct MemoryChannel {
     pages: Arc<Pages>,
     lender: Lender,
     port: Port<Pages>,
-    /// Whether it has ever lent for writing. If not, the end of a lease changes nothing.
-    lent_for_writing: bool,
+    /// The leases for writing that were not committed. With none, a lease ends with nothing to do.
+    uncommitted: u64,
 }
 
 impl Channel for MemoryChannel {
@@ -271,16 +271,17 @@ impl Channel for MemoryChannel {
         let range = self.pages.locate(offset_bytes, len_bytes as u64).ok()?;
         if access == Access::Write {
             self.pages.make_room(range.clone()).ok()?;
-            self.lent_for_writing = true;
+            self.uncommitted += 1;
         }
         let is_full = || self.pages.full.all_set(touched(range.clone(), HUGE_PAGE_BYTES));
         (access == Access::Write || is_full() || self.pages.is_written(range.clone()))
             .then(|| self.lender.lease(range.start, len_bytes))
     }
 
-    fn end_lease(&mut self, lease: Lease, _end: LeaseEnd) -> Result<(), Error> {
+    fn end_lease(&mut self, lease: Lease, end: LeaseEnd) -> Result<(), Error> {
         // An abandoned write may have left bytes too. They must not surface only later.
-        if self.lent_for_writing {
+        if self.uncommitted > 0 {
+            self.uncommitted -= u64::from(end == LeaseEnd::Commit);
             self.pages.note_written(lease.offset()..lease.offset() + lease.len());
         }
         Ok(())

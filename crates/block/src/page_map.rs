@@ -37,7 +37,11 @@ impl PageMap {
 
     #[inline]
     pub(crate) fn all_set(&self, pages: Range<usize>) -> bool {
-        self.masks(pages).all(|(word, mask)| word.load(Ordering::Acquire) & mask == mask)
+        let is_set = |(word, mask): (&AtomicU64, u64)| word.load(Ordering::Acquire) & mask == mask;
+        match pages.len() {
+            1 => is_set((&self.words()[pages.start / WORD_BITS], 1 << (pages.start % WORD_BITS))),
+            _ => self.masks(pages).all(is_set),
+        }
     }
 
     pub(crate) fn count(&self, pages: Range<usize>) -> usize {
@@ -58,14 +62,19 @@ impl PageMap {
         }
     }
 
-    /// The words that hold `pages`, each with the bits that do.
     #[inline]
-    fn masks(&self, mut pages: Range<usize>) -> impl Iterator<Item = (&AtomicU64, u64)> {
+    fn words(&self) -> &[AtomicU64] {
         let first =
             self.region.as_ptr().cast::<AtomicU64>().as_ptr().wrapping_add(self.words.start);
         // SAFETY: `lay_out` checked that the words are in the region, which is page-aligned, lives
         // as long as `self`, and is touched only through these atomics.
-        let words = unsafe { slice::from_raw_parts(first, self.words.len()) };
+        unsafe { slice::from_raw_parts(first, self.words.len()) }
+    }
+
+    /// The words that hold `pages`, each with the bits that do.
+    #[inline]
+    fn masks(&self, mut pages: Range<usize>) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        let words = self.words();
         std::iter::from_fn(move || {
             let (index, bit) = (pages.start / WORD_BITS, pages.start % WORD_BITS);
             let count = pages.len().min(WORD_BITS - bit);

@@ -39,6 +39,7 @@ struct State {
     flushes: u64,
     stalled: Vec<(Op, Image, Completer)>,
     leases: usize,
+    commits: usize,
 }
 
 /// The contents when a flush was submitted: it covers nothing later.
@@ -72,6 +73,11 @@ impl Model {
     /// How many leases have not ended.
     pub fn leases(&self) -> usize {
         self.state().leases
+    }
+
+    /// How many writes have come through a lease.
+    pub fn commits(&self) -> usize {
+        self.state().commits
     }
 
     /// Carries out a stalled operation. They are numbered from the oldest.
@@ -178,8 +184,10 @@ impl Channel for ModelChannel {
         })
     }
 
-    fn end_lease(&mut self, _lease: Lease, _end: LeaseEnd) -> Result<(), Error> {
-        self.model.state().leases -= 1;
+    fn end_lease(&mut self, _lease: Lease, end: LeaseEnd) -> Result<(), Error> {
+        let mut state = self.model.state();
+        state.leases -= 1;
+        state.commits += usize::from(end == LeaseEnd::Commit);
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
@@ -152,6 +152,18 @@ impl Lease {
     pub fn write_at(&self, offset: usize, bytes: &[u8]) {
         copy_in(&self.region, self.locate(offset, bytes.len()), bytes);
         streaming::publish_writes();
+    }
+
+    /// Reads a socket into the lease from `offset` to its end, and what follows into `after`.
+    /// Returns how much that was in all. Panics if `offset` passes the end.
+    pub fn receive(&self, offset: usize, socket: impl AsFd, after: &mut [u8]) -> io::Result<usize> {
+        let len = self.len.saturating_sub(offset);
+        let own = self.region.at(self.locate(offset, len), len).as_ptr();
+        let pieces = [(own, len), (after.as_mut_ptr(), after.len())]
+            .map(|(start, iov_len)| libc::iovec { iov_base: start.cast(), iov_len });
+        // SAFETY: `at` checked the first piece, of which no slice exists. The second is borrowed.
+        let got = unsafe { libc::readv(socket.as_fd().as_raw_fd(), pieces.as_ptr(), 2) };
+        usize::try_from(got).map_err(|_| io::Error::last_os_error())
     }
 
     /// The offset in the region of `len` bytes at `offset` in the lease.

@@ -60,18 +60,16 @@ macro_rules! functions {
     ($(fn $name:ident($($argument:ty),* $(,)?) $(-> $result:ty)?;)*) => {
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
-            _library: Library,
         }
 
         impl Api {
             /// librbd brings librados along, so one handle finds the symbols of both.
             fn load() -> Result<Self, libloading::Error> {
                 // SAFETY: the library's initialisers need nothing of us, and it is never unloaded.
-                let library = unsafe { Library::new("librbd.so.1") }?;
+                let library = std::mem::ManuallyDrop::new(unsafe { Library::new("librbd.so.1") }?);
                 Ok(Self {
                     // SAFETY: each type is that of the function in Ceph's headers.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }?,)*
-                    _library: library,
                 })
             }
         }

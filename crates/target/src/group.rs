@@ -5,6 +5,7 @@ mod admission;
 mod clock;
 mod core;
 mod execute;
+mod express;
 mod fused;
 mod handler;
 mod message;
@@ -266,12 +267,13 @@ impl PollGroup {
 
     /// Makes the calls that the core has queued for transports. Returns whether there were any.
     fn deliver(&mut self) -> bool {
-        let any = !self.core.actions.is_empty();
+        let any = !self.core.actions.is_empty() || !self.core.tallies.is_empty();
         if any {
             self.core.io.publish();
             if self.real_time {
                 self.core.clock.set_instant(Instant::now());
             }
+            self.core.count_tallies();
         }
         loop {
             while let Some((queue, action)) = self.core.actions.pop_front() {

@@ -16,6 +16,8 @@
 //! 3. The core executes it and calls [`Group::respond`]. The transport sends any [`Cx::data`], then
 //!    the completion, and calls [`Cx::free`].
 //!
+//! [`Cx::submit_now`] saves most of that for a command that can be answered at once.
+//!
 //! The core closes the queue of a request that a transport holds for longer than
 //! [`stall_timeout`](crate::Options::stall_timeout).
 
@@ -38,7 +40,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use self::cx::{Cx, Data, DataMut, Leases, Payload};
+pub use self::cx::{Answer, Cx, Data, DataMut, Leases, Payload};
 pub use self::handles::{QueueId, Request, RequestId};
 pub use self::moving::{Leaving, Moved};
 pub use crate::group::{Queue, QueueState};

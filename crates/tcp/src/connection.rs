@@ -60,7 +60,7 @@ impl Connection {
             queue,
             options,
             receiver: Receiver::new(queue, options.capsule_limit()),
-            outbox: Outbox::default(),
+            outbox: Outbox::new(options.success_flag),
             blocked: false,
             deafness: Deafness::default(),
             inherited_bytes: 0,
@@ -75,8 +75,7 @@ impl Connection {
 
     #[inline]
     pub fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: &Completion) {
-        let implied = self.options.success_flag && !cx.queue(self.queue).flow_control();
-        self.outbox.respond(cx, request, completion, implied);
+        self.outbox.respond(cx, request, completion);
     }
 
     /// Sends what is new, unless the socket is known to be full.

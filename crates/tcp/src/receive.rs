@@ -4,7 +4,7 @@ mod saved;
 
 use std::ops::Range;
 
-use longbus_memory::Buffers;
+use longbus_memory::{Buffers, Lease};
 use longbus_target::transport::{Cx, Data, DataMut, Leases, Payload, QueueId, Request};
 use longbus_wire::tcp::{self, CommonHeader, Fatal, Framing, Initialize, Shape, flag, kind};
 use longbus_wire::zerocopy::{FromBytes, Immutable, KnownLayout};
@@ -42,8 +42,18 @@ pub(crate) struct Receiver {
     transfers: Slab<Transfer>,
     /// The H2CData PDU whose header has come, but not yet its end.
     current: Option<DataPdu>,
-    /// The length of the H2CData PDU that was last left unconsumed, to be completed in place.
-    awaited_bytes: usize,
+    /// The H2CData PDU that was last left unconsumed, to be completed where it is.
+    awaited: Option<Awaited>,
+    /// The length of the data that was last asked for.
+    asked_bytes: usize,
+}
+
+/// A PDU with all the data of a transfer, whose header has been checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Awaited {
+    ttag: usize,
+    pub data_offset: usize,
+    pub pdu_bytes: usize,
 }
 
 struct Transfer {
@@ -69,8 +79,8 @@ pub(crate) struct Inflow<'a> {
 
 impl Receiver {
     pub fn new(queue: QueueId, capsule_limit: u32) -> Self {
-        let (framing, carried, transfers, current) = Default::default();
-        Self { queue, capsule_limit, framing, carried, transfers, current, awaited_bytes: 0 }
+        let (framing, carried, transfers, current, awaited, asked_bytes) = Default::default();
+        Self { queue, capsule_limit, framing, carried, transfers, current, awaited, asked_bytes }
     }
 
     /// What must stand before the next bytes that are [consumed](Self::consume).
@@ -86,10 +96,31 @@ impl Receiver {
         self.carried.extend_from_slice(rest);
     }
 
-    /// The whole length of the unconsumed PDU, if it is one with a transfer's data.
+    /// The unconsumed PDU, if it is one with a transfer's data.
     #[inline]
-    pub fn awaited_bytes(&self) -> usize {
-        self.awaited_bytes
+    pub fn awaited(&self) -> Option<Awaited> {
+        self.awaited
+    }
+
+    /// How much data the next PDU is likely to have, if it answers an R2T.
+    #[inline]
+    pub fn expected_bytes(&self) -> usize {
+        if self.transfers.is_empty() { 0 } else { self.asked_bytes }
+    }
+
+    /// The disk's own memory for the awaited PDU, if that can be had and `is_complete` says that all
+    /// of the PDU has come. The stream is then at the start of its data.
+    pub fn divert<'a>(
+        &mut self,
+        cx: &'a mut Cx<'_>,
+        is_complete: impl FnOnce() -> bool,
+    ) -> Option<&'a Lease> {
+        // Data with a digest is stored only once that has been checked.
+        let Awaited { ttag, .. } =
+            self.awaited.filter(|_| !self.framing.is_some_and(Framing::data_digest))?;
+        let lease = cx.fetch_in_place(&self.transfers[ttag].request, is_complete)?;
+        (self.awaited, self.current) = (None, Some(DataPdu { ttag, range: 0..lease.len() }));
+        Some(lease)
     }
 
     /// If the stream is in the middle of a PDU's data, where the rest can be put directly.
@@ -105,13 +136,14 @@ impl Receiver {
     /// Asks the host for all of a request's data.
     pub fn ask(&mut self, cx: &Cx<'_>, outbox: &mut Outbox, request: Request) {
         let ttag = u16::try_from(self.transfers.vacant_key()).expect("a queue is not that deep");
-        outbox.ready_to_transfer(cx.command(&request).cid.get(), ttag, cx.data(&request).len());
+        self.asked_bytes = cx.data(&request).len();
+        outbox.ready_to_transfer(cx.command(&request).cid.get(), ttag, self.asked_bytes);
         self.transfers.insert(Transfer { request, received: 0, damaged: false });
     }
 
     /// Frees the requests whose data will not come now.
     pub fn abandon(&mut self, cx: &mut Cx<'_>) {
-        self.current = None;
+        (self.awaited, self.current) = (None, None);
         self.transfers.drain().for_each(|transfer| cx.free(transfer.request));
     }
 
@@ -125,7 +157,7 @@ impl Receiver {
         mut bytes: &'a [u8],
         room: usize,
     ) -> Result<&'a [u8], Ending> {
-        self.awaited_bytes = 0;
+        self.awaited = None;
         if let Some(pdu) = &self.current {
             self.transfers[pdu.ttag].received += direct;
         }
@@ -172,7 +204,10 @@ impl Receiver {
                 }
                 let Some(body) = Body::split(bytes, shape) else { return Ok(0) };
                 let command = specific(header)?;
-                cx.submit(self.queue, command, payload(command, &body, framing));
+                let payload = payload(command, &body, framing);
+                if let Some(answer) = cx.submit_now(self.queue, command, payload) {
+                    outbox.answer(cx, answer);
+                }
                 Ok(common.plen.get() as usize)
             }
             kind::H2C_DATA => Ok(self.start_data(cx, common, shape, bytes, room)?),
@@ -230,7 +265,8 @@ impl Receiver {
                 Ok(common.plen.get() as usize)
             }
             None if range.len() == total && common.plen.get() as usize <= room => {
-                self.awaited_bytes = common.plen.get() as usize;
+                let (data_offset, pdu_bytes) = (shape.data_offset, common.plen.get() as usize);
+                self.awaited = Some(Awaited { ttag, data_offset, pdu_bytes });
                 Ok(0)
             }
             _ if bytes.len() < shape.data_offset => Ok(0),

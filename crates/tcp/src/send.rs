@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use longbus_memory::Gather;
-use longbus_target::transport::{Cx, Data, Request};
+use longbus_target::transport::{Answer, Cx, Data, Request};
 use longbus_wire::Completion;
 use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
 
@@ -23,6 +23,8 @@ pub(crate) const PIECE_BYTES: usize = 32 << 10;
 /// A stream of headers and digests, with the data of reads to be spliced in.
 #[derive(Default)]
 pub(crate) struct Outbox {
+    /// The data may say that its command has succeeded, to a host that needs no completion.
+    success_flag: bool,
     framing: Framing,
     headers: Vec<u8>,
     headers_sent: usize,
@@ -47,6 +49,10 @@ struct Splice {
 }
 
 impl Outbox {
+    pub fn new(success_flag: bool) -> Self {
+        Self { success_flag, ..Self::default() }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.header_bytes() == 0 && self.splices.is_empty()
@@ -79,15 +85,17 @@ impl Outbox {
         self.framing.put(&mut self.headers, kind::R2T, 0, &header, 0);
     }
 
-    /// Adds a request's data and completion. If success may be `implied`, the data says it.
-    #[inline]
-    pub fn respond(
-        &mut self,
-        cx: &mut Cx<'_>,
-        request: Request,
-        completion: &Completion,
-        implied: bool,
-    ) {
+    #[inline(always)]
+    pub fn answer(&mut self, cx: &mut Cx<'_>, Answer { completion, request, .. }: Answer) {
+        match request {
+            Some(request) => self.respond(cx, request, &completion),
+            None => self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, &completion, 0),
+        }
+    }
+
+    /// Adds a request's data and completion.
+    #[inline(always)]
+    pub fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: &Completion) {
         let (len, cid) = (cx.data(&request).len(), completion.cid.get());
         let mut start = if self.delivered.is_empty() { 0 } else { self.take_delivered(cid, len) };
         if len == 0 {
@@ -101,7 +109,9 @@ impl Outbox {
                 start += piece;
             }
         }
-        let implied = implied && completion.result == 0;
+        let implied = self.success_flag
+            && completion.result == 0
+            && !cx.queue(request.queue()).flow_control();
         let flags = if implied { flag::LAST | flag::SUCCESS } else { flag::LAST };
         self.put_data(cx.data(&request), cid, flags, start..len);
         if !implied {
@@ -111,7 +121,7 @@ impl Outbox {
         (last.around.1, last.request) = (self.headers.len() - last.at, Some(request));
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_data(&mut self, data: Data<'_>, cid: u16, flags: u8, part: Range<usize>) {
         let (start, len) = (self.headers.len(), wire_len(part.len()));
         let header = Transfer::new(cid, 0, wire_len(part.start), len);

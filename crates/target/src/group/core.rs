@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::admission::Admission;
 use super::clock::Clock;
+use super::express::Tally;
 use super::slots::Slots;
 use super::view::Views;
 use super::{Queue, RETRY_INTERVAL, Stage, Statistics};
@@ -42,6 +43,7 @@ pub(crate) struct Core {
     pub views: Views,
     pub admission: Admission,
     pub actions: VecDeque<(QueueId, Action)>,
+    pub(super) tallies: Vec<Tally>,
     /// Requests in [`Stage::Blocked`], oldest first, among some that have left it.
     pub blocked: VecDeque<RequestId>,
     /// No more commands are taken.
@@ -72,6 +74,7 @@ impl Core {
             slots: Slots::default(),
             views: Views::default(),
             actions: VecDeque::new(),
+            tallies: Vec::new(),
             blocked: VecDeque::new(),
             draining: false,
             paused: false,

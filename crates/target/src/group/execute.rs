@@ -101,6 +101,32 @@ impl Core {
         true
     }
 
+    /// Lets a write that is being fetched go straight to the backend's memory, if it can now.
+    pub(crate) fn fetch_in_place(
+        &mut self,
+        id: RequestId,
+        is_at_hand: impl FnOnce() -> bool,
+    ) -> bool {
+        let slot = &mut self.slots[id];
+        let is_wanted = slot.step == Step::Range(OpKind::Write) && slot.doom.is_none();
+        let Some(key) = slot.view.filter(|_| is_wanted && slot.stage == Stage::Fetching) else {
+            return false;
+        };
+        let view = &mut self.views[key];
+        let is_open = self.queues[slot.queue.index as usize].is_open();
+        if slot.lease.is_none()
+            && is_open
+            && is_at_hand()
+            && !view.is_fenced(slot.byte_range(), false)
+        {
+            slot.lease = view.channel.lend(Access::Write, slot.offset_bytes, slot.len as usize);
+            if slot.lease.is_some() {
+                (slot.started, slot.changing) = (true, slot.byte_range());
+            }
+        }
+        slot.lease.is_some()
+    }
+
     #[inline]
     pub(super) fn end_lease(&mut self, id: RequestId, end: LeaseEnd) -> Result<(), Error> {
         let slot = &mut self.slots[id];

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use longbus_wire::Address;
+use longbus_wire::{Address, Command, Completion};
 
 use super::view::Grant;
 use super::{Action, Core, Stage, small};
@@ -111,6 +111,21 @@ impl Queue {
     /// Whether its connection is another target's now. Removing it must then send nothing.
     pub fn has_moved(&self) -> bool {
         self.moved
+    }
+
+    /// Notes that a command has come.
+    #[inline]
+    pub(super) fn advance(&mut self) {
+        self.heard = true;
+        self.head = if self.head + 1 < self.depth { self.head + 1 } else { 0 };
+    }
+
+    /// Makes `completion` the response to `command`, with the queue's head as it is now.
+    #[inline]
+    pub(super) fn stamp(&self, mut completion: Completion, command: &Command) -> Completion {
+        (completion.cid, completion.sqid) = (command.cid, self.qid.into());
+        completion.sqhd.set(if self.flow_control { self.head } else { u16::MAX });
+        completion
     }
 
     #[inline]

@@ -32,8 +32,7 @@ impl Core {
             self.close(queue_id, Some(&"it sent more commands than its queue holds"));
             return None;
         }
-        queue.heard = true;
-        queue.head = if queue.head + 1 < queue.depth { queue.head + 1 } else { 0 };
+        queue.advance();
         let fused = command.flags & Command::FLAG_FUSED != 0 || queue.first_half.is_some();
         let id = self.enter(queue_id, command);
         let paired = if fused { self.pair(id) } else { Ok(()) };
@@ -45,7 +44,7 @@ impl Core {
     }
 
     /// Gives a command a slot, and a place in its queue.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&mut self, queue_id: QueueId, command: &Command) -> RequestId {
         let (id, queue) = (self.slots.take(), &mut self.queues[queue_id.index as usize]);
         let slot = &mut self.slots[id];
@@ -238,11 +237,7 @@ impl Core {
             self.unbind(id);
         }
         let slot = &self.slots[id];
-        let queue = self.queue(slot.queue);
-        let mut completion = slot.completion;
-        (completion.cid, completion.sqid) = (slot.command.cid, queue.qid.into());
-        completion.sqhd.set(if queue.flow_control { queue.head } else { u16::MAX });
-        completion
+        self.queue(slot.queue).stamp(slot.completion, &slot.command)
     }
 
     /// Adds an I/O command to the counters of its queue and namespace.
@@ -260,12 +255,12 @@ impl Core {
             if !slot.completion.status().is_success() {
                 return counters.errors.add(1);
             }
-            counters.record(class, slot.len, latency_ns);
+            counters.record(class, 1, slot.len.into(), latency_ns);
             match slot.command.opcode {
                 nvm::DATASET_MANAGEMENT if slot.disk_bytes > 0 => {
-                    counters.deallocate.record(slot.disk_bytes, latency_ns);
+                    counters.deallocate.record(1, slot.disk_bytes, latency_ns);
                 }
-                nvm::COPY => counters.copy.record(slot.disk_bytes, latency_ns),
+                nvm::COPY => counters.copy.record(1, slot.disk_bytes, latency_ns),
                 _ => {}
             }
         };
@@ -277,10 +272,12 @@ impl Core {
 
     #[inline]
     pub fn free(&mut self, id: RequestId) {
-        self.tell_aborter(id);
-        self.unpair(id);
-        self.release_memory(id);
-        self.unbind(id);
+        if !self.end_plain_read(id) {
+            self.tell_aborter(id);
+            self.unpair(id);
+            self.release_memory(id);
+            self.unbind(id);
+        }
         let (queue, position) = (self.slots[id].queue, self.slots[id].position);
         let requests = &mut self.queues[queue.index as usize].requests;
         requests.swap_remove(position);

@@ -12,7 +12,7 @@ use slab::Slab;
 use uuid::Uuid;
 
 use super::slots::Slot;
-use super::{Core, Message, Stage};
+use super::{Core, Message, Queue, Stage};
 use crate::model::{Barrier, Namespace, Need, Rights};
 use crate::transport::{QueueId, RequestId};
 
@@ -26,7 +26,7 @@ pub(crate) struct View {
     pub special: bool,
     pub blocks: u64,
     /// Requests that are bound to it.
-    users: usize,
+    pub users: usize,
     /// Buffers of requests that are in the backend or blocked before it.
     pub buffers_held: usize,
     /// Requests in [`Stage::Throttled`], oldest first, among some that have left it.
@@ -41,6 +41,18 @@ pub(crate) struct Grant {
     nsid: u32,
     view: usize,
     rights: Rights,
+}
+
+impl Queue {
+    /// The view of a namespace, if the queue is known to be allowed what it needs of it.
+    #[inline]
+    pub(super) fn granted(&self, nsid: u32, need: Need) -> Option<usize> {
+        let grant = match &self.grants[..] {
+            [only] if only.nsid == nsid => only,
+            all => &all[all.binary_search_by_key(&nsid, |grant| grant.nsid).ok()?],
+        };
+        grant.rights.check(need).is_ok().then_some(grant.view)
+    }
 }
 
 #[derive(Default)]
@@ -61,12 +73,24 @@ impl Views {
         self.index.get(&Arc::as_ptr(namespace).addr()).copied()
     }
 
+    /// One of its users is done. The backend must be closed by the time that its removal returns.
+    #[inline]
+    pub(super) fn leave(&mut self, key: usize) {
+        self.all[key].users -= 1;
+        self.close_if_unused(key);
+    }
+
     #[inline]
     fn close_if_unused(&mut self, key: usize) {
         if self.all[key].retired && self.all[key].users == 0 {
-            self.throttling.retain(|&other| other != key);
-            self.all.remove(key);
+            self.close(key);
         }
+    }
+
+    #[cold]
+    fn close(&mut self, key: usize) {
+        self.throttling.retain(|&other| other != key);
+        self.all.remove(key);
     }
 }
 
@@ -115,9 +139,7 @@ impl Core {
         if mem::take(&mut slot.locked) && view.namespace.locks.unlock(slot.offset_bytes) {
             self.shared.broadcast(|| Message::Retry);
         }
-        view.users -= 1;
-        // The backend must be closed by the time that its removal returns.
-        self.views.close_if_unused(key);
+        self.views.leave(key);
         slot.barriers.clear();
     }
 

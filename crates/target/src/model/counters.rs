@@ -136,19 +136,20 @@ impl Counters {
         self.media_errors.add(io.media_errors);
     }
 
+    /// Adds commands that each took `latency_ns`, and together moved `bytes`.
     #[inline]
-    pub fn record(&self, class: Class, bytes: u32, latency_ns: u64) {
-        self.classes[class as usize].record(bytes.into(), latency_ns);
+    pub fn record(&self, class: Class, commands: u64, bytes: u64, latency_ns: u64) {
+        self.classes[class as usize].record(commands, bytes, latency_ns);
     }
 }
 
 impl ClassCounters {
     #[inline]
-    pub fn record(&self, bytes: u64, latency_ns: u64) {
+    pub fn record(&self, commands: u64, bytes: u64, latency_ns: u64) {
         let bucket = (u64::BITS - (latency_ns / 1000).leading_zeros()) as usize;
         self.bytes.add(bytes);
-        self.latency_ns.add(latency_ns);
-        self.buckets[bucket.min(BUCKETS - 1)].add(1);
+        self.latency_ns.add(latency_ns.wrapping_mul(commands));
+        self.buckets[bucket.min(BUCKETS - 1)].add(commands);
     }
 
     fn totals(&self) -> CommandTotals {
@@ -184,7 +185,7 @@ mod tests {
     fn a_latency_counts_below_the_first_limit_above_it() {
         let counters = Counters::default();
         for latency_ns in [999, 1000, 1999, 2000, u64::MAX / 2] {
-            counters.record(Class::Write, 512, latency_ns);
+            counters.record(Class::Write, 1, 512, latency_ns);
         }
         let totals: IoTotals = [&counters, &counters].into_iter().collect();
         let used: Vec<_> = totals.write.histogram().filter(|(_, count)| *count > 0).collect();

@@ -9,7 +9,7 @@ use longbus_auth::tls::Peer;
 use longbus_memory::{Buffers, Lease};
 use longbus_reactor::Interest;
 use longbus_wire::protection::Tags;
-use longbus_wire::{Command, Status};
+use longbus_wire::{Command, Completion, Status};
 
 use super::{Keyring, Queue, QueueId, Request, RequestId};
 use crate::Protection;
@@ -25,6 +25,16 @@ pub enum Payload<'a> {
     Transferred(u32, Leases),
     /// The command cannot run, and gets this status.
     Refused(Status),
+}
+
+/// The response to a command that was over as soon as it had come.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Answer {
+    /// It is sent no sooner than the next [`Group::flush`](super::Group::flush).
+    pub completion: Completion,
+    /// Present if there is [data](Cx::data) to send first. It must be [freed](Cx::free).
+    pub request: Option<Request>,
 }
 
 /// When the transport can use a backend's own memory in place of the pool's.
@@ -175,6 +185,18 @@ impl Cx<'_> {
         self.core.submit(self.queue(queue).id, command, payload)
     }
 
+    /// As [`submit`](Self::submit), but quicker. An answer takes the place of a call of
+    /// [`Group::respond`](super::Group::respond).
+    #[inline]
+    pub fn submit_now(
+        &mut self,
+        queue: QueueId,
+        command: &Command,
+        payload: Payload<'_>,
+    ) -> Option<Answer> {
+        self.core.submit_now(self.queue(queue).id, command, payload)
+    }
+
     /// A request's command.
     #[inline]
     pub fn command(&self, request: &Request) -> &Command {
@@ -223,6 +245,18 @@ impl Cx<'_> {
     pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {
         let slot = &mut self.core.slots[request.id];
         slot.lease.as_ref().map_or(DataMut::Buffers(&mut slot.data), DataMut::Lease)
+    }
+
+    /// Lends the disk's own memory to a fetch that has had no data yet, if the disk has any and
+    /// `is_at_hand` says that all of the data is there. The fetch must then end within this call of
+    /// the transport, so that a lost connection tears no block.
+    pub fn fetch_in_place(
+        &mut self,
+        request: &Request,
+        is_at_hand: impl FnOnce() -> bool,
+    ) -> Option<&Lease> {
+        let is_lent = self.core.fetch_in_place(request.id, is_at_hand);
+        self.core.slots[request.id].lease.as_ref().filter(|_| is_lent)
     }
 
     /// Ends a fetch that filled every byte. A lease is committed.

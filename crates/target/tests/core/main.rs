@@ -6,6 +6,7 @@ mod control;
 mod controller;
 mod copy;
 mod disks;
+mod express;
 mod features;
 mod fused;
 mod handlers;

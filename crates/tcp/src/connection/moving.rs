@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 use super::Connection;
 use crate::options::Options;
 use crate::receive;
-use crate::send::{Outbox, Rest};
+use crate::send::Rest;
 
 /// A stored format, under the version of the core's parcel.
 #[derive(Deserialize, Serialize)]
@@ -48,10 +48,9 @@ impl Connection {
         let mut connection = Self::new(TcpStream::from(moved.descriptor), None, queue, options);
         let framing = connection.receiver.restore(cx, receiver, moved.fetching)?;
         (connection.blocked, connection.inherited_bytes) = (!unsent.is_empty(), unsent.len());
-        connection.outbox = Outbox::restore(
-            framing.unwrap_or_default(),
-            Rest { unsent: unsent.into_vec(), delivered },
-        );
+        connection
+            .outbox
+            .restore(framing.unwrap_or_default(), Rest { unsent: unsent.into_vec(), delivered });
         let interest = if connection.blocked { Interest::BOTH } else { Interest::READ };
         cx.register(&connection.socket, queue.index(), interest)?;
         Ok(connection)

@@ -4,10 +4,11 @@ use std::io::{self, IoSliceMut, Read};
 use std::net::TcpStream;
 
 use longbus_target::transport::Cx;
+use rustix::io::ioctl_fionread;
 
 use super::{Connection, is_transient};
 use crate::group::Counters;
-use crate::receive::{Ending, Inflow};
+use crate::receive::{Awaited, Ending, Inflow};
 
 /// How many times one connection may fill the buffer before the others have their turn.
 pub(super) const RECEIVES_PER_TURN: usize = 16;
@@ -70,9 +71,14 @@ impl Connection {
             let (direct, filled, more) = if let Some(inflow) = self.receiver.inflow(cx) {
                 let end = read_limit(buffer, 0, inflow.pdu_bytes);
                 read_direct(&self.socket, inflow, &mut buffer[..end], counters)?
+            } else if let Some(read) = self.read_in_place(cx, buffer, kept, counters) {
+                read?
             } else {
-                let awaited = self.receiver.awaited_bytes();
-                let end = read_limit(buffer, awaited, awaited);
+                let end = match self.receiver.awaited() {
+                    Some(Awaited { pdu_bytes, .. }) => read_limit(buffer, pdu_bytes, pdu_bytes),
+                    None if rounds_left + 1 < RECEIVES_PER_TURN => buffer.len(),
+                    None => read_limit(buffer, kept, self.receiver.expected_bytes()),
+                };
                 let filled = kept + counters.read(|| self.socket.read(&mut buffer[kept..end]))?;
                 (0, filled, filled == end)
             };
@@ -89,6 +95,28 @@ impl Connection {
             buffer.copy_within(filled - kept..filled, 0);
         }
         Ok(())
+    }
+
+    /// Has the kernel copy a large write straight to the disk's memory, if the socket has all of it.
+    /// Its PDU starts with the `kept` bytes of `buffer`. Returns what [`read_direct`] does.
+    fn read_in_place(
+        &mut self,
+        cx: &mut Cx<'_>,
+        buffer: &mut [u8],
+        kept: usize,
+        counters: &mut Counters,
+    ) -> Option<Result<(usize, usize, bool), Stop>> {
+        let Awaited { data_offset, pdu_bytes, .. } = self.receiver.awaited()?;
+        let (start, missing) = (buffer.get(data_offset..kept)?, pdu_bytes.checked_sub(kept)?);
+        let is_complete = || ioctl_fionread(&self.socket).is_ok_and(|has| has >= missing as u64);
+        let lease =
+            (missing >= LARGE_PDU_BYTES / 2).then(|| self.receiver.divert(cx, is_complete))??;
+        lease.write_at(0, start);
+        let (done, after) = (start.len(), &mut buffer[..LOOKAHEAD_BYTES]);
+        Some(counters.read(|| lease.receive(done, &self.socket, after)).map(|got| {
+            let direct = got.min(missing);
+            (done + direct, got - direct, got == missing + LOOKAHEAD_BYTES)
+        }))
     }
 }
 

@@ -64,8 +64,8 @@ impl Outbox {
         (rest, gone.flat_map(|(splice, _)| &splice.request).map(Request::id).collect())
     }
 
-    pub fn restore(framing: Framing, Rest { unsent, delivered }: Rest) -> Self {
-        Self { framing, headers: unsent, delivered, ..Self::default() }
+    pub fn restore(&mut self, framing: Framing, Rest { unsent, delivered }: Rest) {
+        (self.framing, self.headers, self.delivered) = (framing, unsent, delivered);
     }
 
     /// Where the response to `cid`, which has `len` bytes of data, is to start.

@@ -1,7 +1,7 @@
 //! Lengths, padding and digests, which are the same in both directions.
 
 use crc_fast::{CrcAlgorithm, Digest};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{CommonHeader, Fatal, Initialize, Terminate, flag, kind};
 
@@ -137,40 +137,49 @@ impl Framing {
     ///
     /// `specific` is the part of the header that follows the common one. Panics if the PDU's
     /// length does not fit its field.
-    #[inline]
+    #[inline(always)]
     pub fn put<H: IntoBytes + Immutable>(
         self,
         out: &mut Vec<u8>,
         pdu_type: u8,
-        mut flags: u8,
+        flags: u8,
         specific: &H,
         data_bytes: u32,
     ) {
-        let digests = self.digests_for(pdu_type);
         let hlen = u8::try_from(8 + size_of::<H>()).expect("a PDU header is at most 128 bytes");
-        let mut end = hlen + (digests & flag::HEADER_DIGEST) * 4;
-        let (mut pdo, mut trailer) = (0, 0);
-        flags |= digests & flag::HEADER_DIGEST;
-        if data_bytes > 0 && pdu_type > kind::C2H_TERM_REQ {
+        let pdo = if data_bytes > 0 && pdu_type > kind::C2H_TERM_REQ { hlen } else { 0 };
+        let plen = data_bytes.checked_add(hlen.into()).expect("a PDU is under 4 GiB").into();
+        let mut header = [0; 128];
+        header[..8].copy_from_slice(CommonHeader { pdu_type, flags, hlen, pdo, plen }.as_bytes());
+        header[8..hlen.into()].copy_from_slice(specific.as_bytes());
+        out.extend_from_slice(&header[..hlen.into()]);
+        if self.digests | self.peer_pda != 0 {
+            self.seal(out, hlen.into());
+        }
+    }
+
+    /// Adds digests and padding to the bare header that is the last `hlen` bytes of `out`.
+    fn seal(self, out: &mut Vec<u8>, hlen: usize) {
+        let start = out.len() - hlen;
+        let (common, _) = CommonHeader::mut_from_prefix(&mut out[start..]).expect("it is whole");
+        let digests = self.digests_for(common.pdu_type);
+        let (mut end, mut trailer) = (common.hlen + (digests & flag::HEADER_DIGEST) * 4, 0);
+        common.flags |= digests & flag::HEADER_DIGEST;
+        if common.pdo != 0 {
             if self.peer_pda != 0 {
                 end = end.next_multiple_of((self.peer_pda + 1) * 4);
             }
-            pdo = end;
-            flags |= digests & flag::DATA_DIGEST;
+            common.pdo = end;
+            common.flags |= digests & flag::DATA_DIGEST;
             trailer = u32::from(self.data_digest()) * 4;
         }
-        let plen = data_bytes.checked_add(u32::from(end) + trailer).expect("a PDU is under 4 GiB");
-        let start = out.len();
-        let common = CommonHeader { pdu_type, flags, hlen, pdo, plen: plen.into() };
-        out.extend_from_slice(common.as_bytes());
-        out.extend_from_slice(specific.as_bytes());
-        if end > hlen {
-            if digests & flag::HEADER_DIGEST != 0 {
-                let sum = digest(&out[start..]);
-                out.extend_from_slice(&sum);
-            }
-            out.resize(start + usize::from(end), 0);
+        let plen = common.plen.get().checked_add(u32::from(end - common.hlen) + trailer);
+        common.plen.set(plen.expect("a PDU is under 4 GiB"));
+        if digests & flag::HEADER_DIGEST != 0 {
+            let sum = digest(&out[start..]);
+            out.extend_from_slice(&sum);
         }
+        out.resize(start + usize::from(end), 0);
     }
 
     /// Appends a termination request of either `pdu_type`, which quotes the `offending` header.
