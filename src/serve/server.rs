@@ -322,7 +322,10 @@ impl Server {
         self.effects.stop(&Object::Mdns)?;
         let stopped = self.effects.target.shutdown();
         self.effects.leave_shared_disks();
-        Ok(stopped?)
+        // The last commands or the flush may have found a file shrunk.
+        let saved = self.effects.backends().iter().try_for_each(|(name, _)| self.save_extent(name));
+        stopped?;
+        saved
     }
 
     fn reserve(

@@ -256,3 +256,12 @@ fn without_the_right_to_blocklist_writes_wait_for_a_dead_gateway() {
         assert_eq!(image.gateway().host(3).write(1), Status::SUCCESS);
     });
 }
+
+#[test]
+#[ignore = "needs a cluster"]
+fn a_ledger_with_a_wrong_stamp_is_refused() {
+    let image = Image::new("defaced");
+    drop(image.gateway());
+    run(&format!("rados --pool rbd rmxattr {} stamp", image.ledger_name()));
+    assert!(image.gateway().log().contains("its stamp is not its own"));
+}

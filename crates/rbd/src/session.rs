@@ -125,8 +125,12 @@ impl Parts {
         &self,
         mut change: impl FnMut(&mut Ledger) -> io::Result<()>,
     ) -> io::Result<Ledger> {
+        let mut lost_to = None;
         loop {
             let old = self.read_ledger()?;
+            if lost_to.replace(old.stamp()) == Some(old.stamp()) {
+                return Err(io::Error::new(ErrorKind::InvalidData, "its stamp is not its own"));
+            }
             let mut new = old.clone();
             change(&mut new)?;
             if new == old || self.store_ledger(&mut new)? {

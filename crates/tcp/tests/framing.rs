@@ -383,6 +383,12 @@ fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
     let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 2 * LARGE));
     rig.advance(Duration::from_secs(3));
     rig.control(|target| target.remove_namespace(longbus_conformance::NQN, 1)).unwrap();
+    // No read may end with data of the disk that takes the old one's place.
+    let other = longbus_conformance::Model::new(2 * LARGE);
+    assert_eq!(
+        rig.target.add_namespace(longbus_conformance::NQN, other, &Default::default()).unwrap(),
+        1
+    );
     // One host in four stays deaf.
     let returning: Vec<_> = reads.chunks(8).flat_map(|four| &four[2..]).copied().collect();
     returning.iter().for_each(|(_, read)| rig.stall(read.queue, false));
@@ -392,4 +398,17 @@ fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
     rig.advance(Duration::from_secs(32));
     rig.until(|rig| rig.total(|group| group.requests) == 0);
     assert!((17..22).contains(&rig.total(|group| group.queues)));
+}
+
+#[test]
+fn no_read_overtakes_those_that_were_set_aside() {
+    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 2 * LARGE));
+    rig.advance(Duration::from_secs(3));
+    rig.disk.set(|it| it.lend = true);
+    for two in reads.chunks(2) {
+        rig.submit(two[0].1.queue, blocks(nvm::READ, 0, LARGE), Data::In(LARGE));
+    }
+    rig.settle();
+    // The last hosts were never found deaf, since nobody lacked buffers by then.
+    assert!((1..reads.len() / 2).contains(&rig.disk.leases()), "{}", rig.disk.leases());
 }

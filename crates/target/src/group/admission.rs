@@ -192,7 +192,7 @@ impl Core {
 
     /// Whether it is a read whose host is known not to be taking data.
     #[inline]
-    fn is_held_up(&self, id: RequestId) -> bool {
+    pub(super) fn is_held_up(&self, id: RequestId) -> bool {
         self.queue(self.slots[id].queue).held_up.is_some() && self.is_repeatable(id)
     }
 
@@ -238,7 +238,7 @@ impl Core {
             (slot.started, slot.arrived_ns) = (false, COUNTED);
             let payload = Payload::Transferred(slot.len, slot.leases);
             // It has passed any rate limit already.
-            match self.check(id, payload) {
+            match slot.doom.map_or_else(|| self.check(id, payload), Err) {
                 Ok(_) => self.proceed(id, &[]),
                 Err(status) => self.complete(id, Err(status)),
             }

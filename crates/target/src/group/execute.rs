@@ -75,9 +75,9 @@ impl Core {
     /// Serves a read or write from the backend's own memory. Returns false if it cannot.
     #[inline]
     pub(super) fn borrow(&mut self, id: RequestId) -> bool {
-        let slot = &mut self.slots[id];
-        let Some(key) = slot.view else { return false };
-        let view = &mut self.views[key];
+        // Reads that were set aside run again only once the host has taken all others.
+        let Some(key) = self.slots[id].view.filter(|_| !self.is_held_up(id)) else { return false };
+        let (slot, view) = (&mut self.slots[id], &mut self.views[key]);
         let access = match (slot.step, slot.leases) {
             (Step::Range(OpKind::Read), Leases::Reads | Leases::ReadsAndWrites) => Access::Read,
             (Step::Range(OpKind::Write), Leases::ReadsAndWrites)

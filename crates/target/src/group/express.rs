@@ -94,6 +94,7 @@ impl Core {
             && queue.proof.trusted
             && queue.qid != 0
             && queue.first_half.is_none()
+            && queue.held_up.is_none()
             && command.flags & Command::FLAG_FUSED == 0
             && command.cdw12.get() & Command::FUA == 0
             && len <= self.shared.options.max_transfer_bytes;

@@ -192,9 +192,23 @@ impl Core {
             }
         }
         if namespace.policy().removed {
+            self.forbid_repeats(namespace.nsid);
             self.views.index.remove(&Arc::as_ptr(namespace).addr());
             self.views[key].retired = true;
             self.views.close_if_unused(key);
+        }
+    }
+
+    /// A read of a namespace that has gone must not run again, on another that takes its number.
+    fn forbid_repeats(&mut self, nsid: u32) {
+        let lost = self.slots.in_use().filter(|&(id, slot)| {
+            let controller = self.queue(slot.queue).controller.as_ref();
+            (slot.stage, slot.command.nsid.get()) == (Stage::Responding, nsid)
+                && self.is_repeatable(id)
+                && controller.is_some_and(|of| of.namespace(nsid).is_none())
+        });
+        for id in lost.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.slots[id].doom = Some(Status::INVALID_NAMESPACE);
         }
     }
 

@@ -113,9 +113,11 @@ impl Connection {
             (missing >= LARGE_PDU_BYTES / 2).then(|| self.receiver.divert(cx, is_complete))??;
         lease.write_at(0, start);
         let (done, after) = (start.len(), &mut buffer[..LOOKAHEAD_BYTES]);
-        Some(counters.read(|| lease.receive(done, &self.socket, after)).map(|got| {
-            let direct = got.min(missing);
-            (done + direct, got - direct, got == missing + LOOKAHEAD_BYTES)
+        Some(counters.read(|| lease.receive(done, &self.socket, after)).and_then(|got| {
+            // Only urgent data cuts it short. The lease must not outlast this turn.
+            let cut_short = || Stop::Lost(Some(io::ErrorKind::UnexpectedEof.into()));
+            let beyond = got.checked_sub(missing).ok_or_else(cut_short)?;
+            Ok((done + missing, beyond, beyond == LOOKAHEAD_BYTES))
         }))
     }
 }

@@ -38,7 +38,10 @@ impl Outbox {
     /// Takes out the reads' PDUs that have not begun, and appends their requests to `aside`. The
     /// rest of a short PDU that has begun is copied, so that its request needs no buffers either.
     pub fn withdraw(&mut self, cx: &mut Cx<'_>, aside: &mut Vec<Request>) {
-        let is_short = |index, splice: &Splice| index == 0 && splice.part.len() <= PIECE_BYTES;
+        let sent = self.headers_sent;
+        let is_short = |index, splice: &Splice| {
+            index == 0 && sent + splice.around.0 > splice.at && splice.part.len() <= PIECE_BYTES
+        };
         let mut all = self.splices.iter().enumerate();
         if !all.any(|(index, one)| is_short(index, one) || self.can_withdraw(cx, index, one)) {
             return;
