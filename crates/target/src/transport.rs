@@ -211,7 +211,7 @@ pub trait Group {
     fn tick(&mut self, _cx: &mut Cx<'_>) {}
 
     /// Requests wait for the pool: [`Cx::set_aside`] the reads that hosts are not taking. This is
-    /// called about every 50 ms for as long as any wait.
+    /// called about every 50 ms for as long as any wait, and at each tick while hundreds wait their turn.
     fn reclaim(&mut self, _cx: &mut Cx<'_>) {}
 
     /// The host aborted a request whose data is being fetched; it will not be executed. If the

@@ -29,6 +29,8 @@ const RESERVE_SHARE: usize = 16;
 const LARGEST_CACHE: usize = 512;
 /// How often transports are asked for buffers, while requests wait for the pool.
 const RECLAIM_INTERVAL_NS: u64 = 50_000_000;
+/// With more requests waiting, looking through them costs more than a command.
+const LONG_LINE: usize = 512;
 
 pub(crate) struct Admission {
     cache: Cache,
@@ -202,6 +204,13 @@ impl Core {
             && self.clock.instant_ns() >= self.admission.reclaim_at_ns
         {
             self.shared.broadcast(|| Message::Reclaim);
+        }
+    }
+
+    /// Gets the reads of deaf hosts out of a long line, even if the pool has room.
+    pub(super) fn shorten_line(&self) {
+        if self.admission.waiting.len() > LONG_LINE {
+            self.shared.send(self.index, Message::Reclaim);
         }
     }
 

@@ -124,6 +124,7 @@ impl Core {
             tracing::warn!("{hidden} more warnings were not shown");
         }
         self.admission.look_again();
+        self.shorten_line();
         self.check_queue_timers();
     }
 
