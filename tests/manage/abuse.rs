@@ -5,12 +5,11 @@ mod kills;
 mod storage;
 
 use std::ffi::OsString;
-use std::thread::sleep;
-use std::time::{Duration, Instant};
 use std::{env, fs};
 
+use longbus_testing::eventually;
+
 use crate::Server;
-use crate::hosts::PATIENCE;
 
 /// The optimised server that the long forms are to run against, if they are wanted.
 pub fn long_form() -> Option<OsString> {
@@ -19,15 +18,6 @@ pub fn long_form() -> Option<OsString> {
 
 fn scaled<T>(short: T, long: T) -> T {
     if long_form().is_some() { long } else { short }
-}
-
-#[track_caller]
-fn eventually(mut is_done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !is_done() {
-        assert!(Instant::now() < deadline, "it never happened");
-        sleep(Duration::from_millis(10));
-    }
 }
 
 impl Server<'_> {
