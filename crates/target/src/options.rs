@@ -1,14 +1,12 @@
 //! What can be chosen when a target, subsystem or namespace is made.
 
-use std::collections::BTreeSet;
+mod namespace;
+
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 use std::time::Duration;
 
-use longbus_block::Record;
-use uuid::Uuid;
-
-use crate::{Error, Handlers, Protection};
+pub use self::namespace::NamespaceOptions;
+use crate::{Error, Handlers};
 
 /// The highest namespace identifier of a subsystem.
 pub const MAX_NAMESPACES: u32 = 4096;
@@ -88,32 +86,4 @@ pub struct SubsystemOptions {
     /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
     /// one subsystem together need ranges that do not overlap, unless they share a backend.
     pub controller_ids: Option<RangeInclusive<u16>>,
-}
-
-/// Settings of a namespace.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct NamespaceOptions {
-    /// From 1 to the subsystem's `max_namespaces`. By default, the lowest that is free.
-    pub nsid: Option<u32>,
-    /// By default, the backend's own.
-    pub uuid: Option<Uuid>,
-    /// By default, the bytes of the UUID.
-    pub nguid: Option<[u8; 16]>,
-    /// By default it has none.
-    pub eui64: Option<[u8; 8]>,
-    /// By default, its namespace identifier.
-    pub ana_group: Option<u32>,
-    /// The only hosts that see it. By default, all that the subsystem admits do.
-    pub hosts: Option<BTreeSet<String>>,
-    /// Do not offer reservations.
-    pub disable_reservations: bool,
-    /// Protect each block with a guard and tags. An empty disk is labelled for it; any other must
-    /// have been labelled alike.
-    pub protection: Option<Protection>,
-    /// For commands that the core is not to execute itself.
-    pub handlers: Handlers,
-    /// Where reservations are kept. Without it, hosts cannot make them persist through power loss.
-    /// A backend that is shared keeps them itself.
-    pub reservation_record: Option<Arc<dyn Record>>,
 }
