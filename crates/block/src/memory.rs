@@ -234,7 +234,7 @@ impl Blocking for Pages {
             }
             OpKind::Flush => {}
             OpKind::CompareAndWrite => return Err(Error::NotAtomic),
-            OpKind::WriteZeroes | OpKind::Deallocate => self.discard(range)?,
+            _ => self.discard(range)?,
         }
         Ok(())
     }
