@@ -222,6 +222,9 @@ impl Core {
     /// Closes a queue that its host has closed. Losing a whole controller so is worth a warning.
     pub fn hung_up(&mut self, id: QueueId) {
         let queue = self.queue(id);
+        if queue.controller.is_some() && !queue.proof.trusted {
+            return self.close(id, Some(&"it hung up without proving its DH-HMAC-CHAP key"));
+        }
         let abrupt = queue.is_open()
             && queue.qid == 0
             && queue.controller.as_ref().is_some_and(|controller| {
