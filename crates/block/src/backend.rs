@@ -1,7 +1,9 @@
 //! What a backend implements.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::io;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -23,14 +25,30 @@ pub struct Info {
     pub size_bytes: u64,
     /// Every offset and length is a multiple of this: 512 or 4096.
     pub block_bytes: u32,
-    /// Writes that are multiples of this are the cheapest. At least `block_bytes`.
+    /// What the storage writes whole, such as a drive's own sector. At least `block_bytes`.
     pub physical_block_bytes: u32,
+    /// Writes that are multiples of this, and of `physical_block_bytes`, are the cheapest.
+    pub minimum_io_bytes: u32,
+    /// The best size for sustained transfers, such as a RAID stripe, or 0 if there is none.
+    pub optimal_io_bytes: u32,
+    /// The unit in which space is freed, or 0 if that is not known.
+    pub discard_granularity_bytes: u32,
+    /// Freed space is certain to read as zeros, so a host's hint that it needs a range no more
+    /// becomes [`OpKind::Deallocate`](crate::OpKind::Deallocate). Otherwise that may have to write
+    /// zeros, and the hint becomes [`OpKind::Discard`](crate::OpKind::Discard).
+    pub deallocate_reads_zeros: bool,
+    /// This machine's page cache lies in front of the storage, and misses what others write there.
+    pub page_cache: bool,
     /// Every change is refused with [`Error::ReadOnly`].
     pub read_only: bool,
     /// A completed write can be lost until it is flushed.
     pub volatile_cache: bool,
-    /// Offsets and lengths need not be whole blocks after all.
+    /// Offsets and lengths need not be whole blocks after all. The first operation that makes use
+    /// of this must be submitted while no change is in flight.
     pub byte_addressable: bool,
+    /// Operations in flight together never mix within one block: a read gives each block as one
+    /// write left it. Otherwise the target runs overlapping operations one after another.
+    pub atomic_blocks: bool,
     /// It has [`OpKind::CompareAndWrite`](crate::OpKind::CompareAndWrite), for ranges that do not
     /// cross a multiple of this.
     pub compare_and_write_boundary_bytes: Option<u64>,
@@ -47,9 +65,15 @@ impl Info {
             size_bytes,
             block_bytes,
             physical_block_bytes: block_bytes,
+            minimum_io_bytes: block_bytes,
+            optimal_io_bytes: 0,
+            discard_granularity_bytes: 0,
+            deallocate_reads_zeros: true,
+            page_cache: false,
             read_only: false,
             volatile_cache: true,
             byte_addressable: false,
+            atomic_blocks: false,
             compare_and_write_boundary_bytes: None,
             fault: None,
         }
@@ -57,7 +81,7 @@ impl Info {
 }
 
 /// A disk. It is shared between threads, each of which does I/O through a [`Channel`] of its own.
-pub trait Backend: Debug + Send + Sync {
+pub trait Backend: Any + Debug + Send + Sync {
     /// Describes the disk, without waiting for it.
     fn info(&self) -> Info;
 
@@ -70,6 +94,12 @@ pub trait Backend: Debug + Send + Sync {
     /// ask is told its `size_bytes`. No disk shrinks, and by default none grows.
     fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
         keep_size(&self.info(), size_bytes)
+    }
+
+    /// The first range at or after `offset_bytes` that may hold more than zeros, as `SEEK_DATA`
+    /// and `SEEK_HOLE` find it. By default that is all the rest. This may wait.
+    fn next_data(&self, offset_bytes: u64) -> Option<Range<u64>> {
+        Some(offset_bytes..self.info().size_bytes).filter(|rest| !rest.is_empty())
     }
 
     /// What another process needs copies of to inherit the disk. With none, it opens it anew.

@@ -1,27 +1,42 @@
 //! A disk in a file or on a block device.
 
 mod claims;
+mod device;
+mod file_system;
 mod identity;
+mod image;
+mod locks;
 mod open;
 pub(crate) mod ring;
 mod storage;
+mod syncs;
 mod transfer;
+mod uuids;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::Arc;
 
-use rustix::io::ReadWriteFlags;
+use rustix::fs::{AtFlags, FileType, SeekFrom, StatxFlags, seek, statx};
+use rustix::io::{Errno, ReadWriteFlags};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 use uuid::Uuid;
 
+pub use self::identity::Identity;
+use self::open::Opened;
+pub use self::open::sector_bytes;
 use self::storage::{Medium, Storage};
 use crate::open_error::keep_size;
 use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port, Workers};
 use crate::{Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
 
+/// NFS and FUSE give a name that starts so to a file that is removed while it is open.
+const REMOVED_PREFIXES: [&[u8]; 2] = [b".nfs0", b".fuse_hidden"];
 /// The most threads that read, write and zero one disk.
 const MAX_THREADS: usize = 16;
 
@@ -33,13 +48,16 @@ pub struct FileOptions {
     pub block_bytes: u32,
     /// Refuse every change, and share the file with other readers.
     pub read_only: bool,
-    /// Bypass the page cache (`O_DIRECT`). A file in memory has none to bypass.
+    /// Bypass the page cache (`O_DIRECT`) wherever the storage can, which is the default.
+    /// [`Info::page_cache`] tells where it could not.
     pub direct: bool,
+    /// Let changes complete before they are durable, which is the default.
+    pub write_cache: bool,
 }
 
 impl Default for FileOptions {
     fn default() -> Self {
-        Self { block_bytes: 512, read_only: false, direct: false }
+        Self { block_bytes: 512, read_only: false, direct: true, write_cache: true }
     }
 }
 
@@ -47,6 +65,7 @@ impl Default for FileOptions {
 #[derive(Debug)]
 pub struct FileDisk {
     info: Info,
+    identity: Identity,
     storage: Arc<Storage>,
     workers: Workers<Storage>,
     /// For writes to a cached file, which the kernel does one at a time. A ring would not do: it
@@ -63,7 +82,8 @@ impl FileDisk {
 
     /// The same disk as the one whose [descriptor](Backend::descriptors) was copied, with that
     /// one's `options`, `uuid` and size. `path` is only its name. Only one of the two may be in use
-    /// at a time, and dropping either unlocks the file for both.
+    /// at a time, and dropping either unlocks the file for both. It has direct I/O if the
+    /// descriptor has, whatever `options` say.
     pub fn inherit(
         file: File,
         path: impl AsRef<Path>,
@@ -79,18 +99,79 @@ impl FileDisk {
         self.storage.inherit_fault(fault);
     }
 
-    fn with((info, storage): (Info, Storage)) -> Self {
+    /// What tells it from another file or device at the same path, as of the last
+    /// [`rescan`](Backend::rescan). This does not wait.
+    pub fn identity(&self) -> Identity {
+        let mut identity = self.identity.clone();
+        identity.resize(self.storage.size_bytes());
+        identity
+    }
+
+    /// Whether the file has lost its last name, so that its contents go when it is closed. This
+    /// does not wait for the storage.
+    pub fn is_unlinked(&self) -> bool {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let is_hidden = |path: PathBuf| {
+            let name = path.file_name().unwrap_or_default().as_bytes();
+            REMOVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+        };
+        statx(&self.storage.file, c"", flags, StatxFlags::TYPE | StatxFlags::NLINK).is_ok_and(
+            |now| {
+                FileType::from_raw_mode(now.stx_mode.into()).is_file()
+                    && (now.stx_nlink == 0
+                        || fs::read_link(self.rescue_path()).is_ok_and(is_hidden))
+            },
+        )
+    }
+
+    /// A path from which other processes can copy the file, even once it has no name.
+    pub fn rescue_path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", process::id(), self.storage.file.as_raw_fd()).into()
+    }
+
+    /// The name of the image format that the contents look like: `qcow`, `qcow2`, `QED`, `VMDK`,
+    /// `VDI`, `VHD` or `VHDX`. A host can write the same bytes to a raw disk. This may wait.
+    pub fn image_format(&self) -> Result<Option<&'static str>, OpenError> {
+        let peek = |start| {
+            self.storage.peek(start..start + image::PROBE_BYTES).map_err(|error| {
+                let cause = format!("it cannot be read: {error}");
+                OpenError::new(ErrorKind::Other, &self.info.description, cause, "check its storage")
+            })
+        };
+        Ok(image::format_of(&peek(0)?, &peek(self.storage.size_bytes() - image::PROBE_BYTES)?))
+    }
+
+    fn with(Opened { info, identity, storage }: Opened) -> Self {
         let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
         let is_file = storage.file.metadata().is_ok_and(|file| file.is_file());
-        let writer = (storage.medium == Medium::Cached && is_file).then(Workers::serial);
-        Self { info, storage: Arc::new(storage), workers, writer, flusher }
+        // Writes that wait for a sync do better side by side, where they share one.
+        let is_serial = storage.medium == Medium::Cached && is_file && !storage.write_through;
+        let writer = is_serial.then(Workers::serial);
+        Self { info, identity, storage: Arc::new(storage), workers, writer, flusher }
     }
+}
+
+/// What [`Backend::next_data`] gives for a disk of `size_bytes` that lies in `file`.
+pub(crate) fn next_data(file: impl AsFd, offset_bytes: u64, size_bytes: u64) -> Option<Range<u64>> {
+    let data = match seek(&file, SeekFrom::Data(offset_bytes)) {
+        Ok(start) => {
+            start..seek(&file, SeekFrom::Hole(start)).unwrap_or(size_bytes).min(size_bytes)
+        }
+        Err(Errno::NXIO) => return None,
+        Err(_) => offset_bytes..size_bytes,
+    };
+    Some(data).filter(|data| !data.is_empty())
 }
 
 impl Backend for FileDisk {
     fn info(&self) -> Info {
         let (size_bytes, fault) = (self.storage.size_bytes(), self.storage.fault());
-        Info { size_bytes, fault, ..self.info.clone() }
+        let page_cache = self.storage.medium != Medium::Memory && !self.storage.is_direct();
+        Info { size_bytes, fault, page_cache, ..self.info.clone() }
+    }
+
+    fn next_data(&self, offset_bytes: u64) -> Option<Range<u64>> {
+        next_data(&self.storage.file, offset_bytes, self.storage.size_bytes())
     }
 
     fn rescan(&self, size_bytes: Option<u64>) -> Result<(), OpenError> {
@@ -145,14 +226,12 @@ impl FileChannel {
         if let (OpKind::Write, Some(writer)) = (op.kind, &self.disk.writer) {
             return writer.submit(io, &self.port, op);
         }
-        if storage.is_aligned(&op)
-            && let Some(ring) = io.ring()
-        {
+        if let Some(ring) = io.ring() {
             let Some(port) = self.port.admit() else {
                 return Submitted::Full(op);
             };
-            if storage.try_claim(&op) {
-                ring.start(port, op);
+            if let Some(claimed) = storage.claim_for_ring(&op) {
+                ring.start(port, op, claimed);
                 return Submitted::Pending;
             }
         }
@@ -165,6 +244,7 @@ impl Channel for FileChannel {
         if let Err(error) = self.check(op.kind, op.offset_bytes, op.len_bytes) {
             return Submitted::Done(op.complete(Err(error)));
         }
+        self.storage.notice_part_of_sector(&op);
         match (self.storage.medium, op.kind) {
             (Medium::Memory, _) if !op.is_zeroing() || op.len_bytes <= INLINE_ZEROING_BYTES => {
                 let result = self.storage.execute(&mut op);

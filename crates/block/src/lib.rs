@@ -52,7 +52,7 @@ mod sharing;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
-pub use file::{FileDisk, FileOptions};
+pub use file::{FileDisk, FileOptions, Identity, sector_bytes};
 pub use io::{Completer, Io};
 pub use memory::MemoryDisk;
 pub use null::NullDisk;

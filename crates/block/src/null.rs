@@ -1,6 +1,7 @@
 //! A disk that keeps nothing.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -30,7 +31,9 @@ impl NullDisk {
             OpenError::new(error.kind(), OBJECT, error, "raise the limits on files and memory")
         })?;
         let mut info = Info::new("null".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
-        (info.volatile_cache, info.byte_addressable) = (false, true);
+        info.volatile_cache = false;
+        info.byte_addressable = true;
+        info.atomic_blocks = true;
         Ok(Self { info, size_bytes: size_bytes.into(), zeros })
     }
 }
@@ -46,6 +49,10 @@ impl Backend for NullDisk {
             self.size_bytes.fetch_max(size_bytes, Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    fn next_data(&self, _offset_bytes: u64) -> Option<Range<u64>> {
+        None
     }
 
     fn open(self: Arc<Self>, _io: &mut Io) -> io::Result<Box<dyn Channel>> {

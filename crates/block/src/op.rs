@@ -28,6 +28,8 @@ pub enum OpKind {
 pub struct Op {
     /// The caller's own mark, returned unchanged.
     pub tag: u64,
+    /// Names the host that asked for it, alike on every server. Zero for none.
+    pub host: u64,
     /// What to do.
     pub kind: OpKind,
     /// Where the range starts. Zero for a flush.
@@ -42,7 +44,7 @@ impl Op {
     /// An operation on `len_bytes` at `offset_bytes`.
     #[inline]
     pub fn new(tag: u64, kind: OpKind, offset_bytes: u64, len_bytes: u64, data: Buffers) -> Self {
-        Self { tag, kind, offset_bytes, len_bytes, data }
+        Self { tag, host: 0, kind, offset_bytes, len_bytes, data }
     }
 
     /// Ends the operation.

@@ -3,28 +3,43 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSliceMut};
-use std::mem;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
 use longbus_memory::Buffer;
-use rustix::fs::{self, AtFlags, OFlags, SeekFrom, Statx, StatxFlags};
+use rustix::fs::{self, Advice, AtFlags, OFlags, SeekFrom, Statx, StatxFlags};
 use rustix::io::{Errno, ReadWriteFlags};
 use uuid::Uuid;
 
-use super::identity;
+use super::device::{self, Sysfs};
+use super::file_system::FileSystem;
+use super::locks::{self, Refusal};
 use super::storage::{Alignment, BOUNCE_BYTES, Medium, Storage};
+use super::{Identity, image, uuids};
 use crate::open_error::check_geometry;
 use crate::{FileOptions, Info, OpenError};
 
 /// The page cache's unit, and the largest sector in common use.
 const USUAL_BYTES: u32 = 4096;
-/// `statfs` types of tmpfs and ramfs.
-const MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
-const BLKROGET: libc::Ioctl = 0x125e;
 
-pub(super) fn open(path: &Path, options: &FileOptions) -> Result<(Info, Storage), OpenError> {
+pub(super) struct Opened {
+    pub(super) info: Info,
+    pub(super) identity: Identity,
+    pub(super) storage: Storage,
+}
+
+/// The logical block size of the block device at `path`, or `None` if that is no block device.
+pub fn sector_bytes(path: impl AsRef<Path>) -> Result<Option<u32>, OpenError> {
+    let (path, options) = (path.as_ref(), &FileOptions { read_only: true, ..Default::default() });
+    let opening = Opening { path, options, is_device: true };
+    if !path.metadata().map_err(|error| opening.failed(error))?.file_type().is_block_device() {
+        return Ok(None);
+    }
+    let device = File::open(path).map_err(|error| opening.failed(error))?;
+    fs::ioctl_blksszget(device).map(Some).map_err(|error| opening.failed(error))
+}
+
+pub(super) fn open(path: &Path, options: &FileOptions) -> Result<Opened, OpenError> {
     let mut opening = Opening { path, options, is_device: false };
     // Opening a pipe would wait, and opening a tape would rewind it.
     let kind = path.metadata().map_err(|error| opening.failed(error))?.file_type();
@@ -35,7 +50,18 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<(Info, Storage)
     }
     let file = opening.open_locked()?;
     let size_bytes = fs::seek(&file, SeekFrom::End(0)).map_err(|error| opening.failed(error))?;
-    opening.describe(file, None, size_bytes)
+    check_geometry(path.display(), size_bytes, options.block_bytes)
+        .map_err(|error| opening.refuse_image(&file).unwrap_or(error))?;
+    let opened = opening.describe(file, None, size_bytes)?;
+    // What an earlier program left in the cache must not be written back later, over what another
+    // machine has written since, nor be read as if it were durable. A failure is the disk's fault.
+    if !options.read_only && (opening.is_device || !options.write_cache) {
+        let _ = opened.storage.sync();
+    }
+    if opening.is_device {
+        let _ = fs::fadvise(&opened.storage.file, 0, None, Advice::DontNeed);
+    }
+    Ok(opened)
 }
 
 /// The file is open and locked already, and may have lost its name.
@@ -45,7 +71,8 @@ pub(super) fn inherit(
     options: &FileOptions,
     uuid: Uuid,
     size_bytes: u64,
-) -> Result<(Info, Storage), OpenError> {
+) -> Result<Opened, OpenError> {
+    check_geometry(path.display(), size_bytes, options.block_bytes)?;
     let mut opening = Opening { path, options, is_device: false };
     opening.is_device = !file.metadata().map_err(|error| opening.failed(error))?.is_file();
     opening.describe(file, Some(uuid), size_bytes)
@@ -66,102 +93,144 @@ impl Opening<'_> {
             file.map_err(|error| self.failed(error))
         };
         // The kernel gives a device to one exclusive user, and counts a mount as one.
-        let mut file = open(if self.is_device { libc::O_EXCL } else { 0 })?;
-        if self.is_device && !writable {
-            file = open(0)?;
-        }
-        if self.is_device && writable && is_write_protected(&file) {
+        let file = match open(if self.is_device { libc::O_EXCL } else { 0 }) {
+            // One reader is that user for them all.
+            Err(busy) if !writable && busy.kind() == ErrorKind::ResourceBusy => {
+                open(0).ok().filter(locks::has_other_reader).ok_or(busy)?
+            }
+            result => result?,
+        };
+        if self.is_device && writable && device::is_write_protected(&file) {
             return Err(self.failed(Errno::ROFS));
         }
-        match set_lock(&file, if writable { libc::F_WRLCK } else { libc::F_RDLCK }) {
+        let lock = if writable { locks::lock_for_writing } else { locks::lock_for_reading };
+        match lock(&file) {
             Ok(()) => Ok(file),
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+            Err(Refusal::Locked) => {
                 let cause = "it is locked by another export or program";
                 let remedy = "stop that one, or make both read-only";
                 Err(self.refuse(ErrorKind::ResourceBusy, cause, remedy))
             }
-            Err(error) => {
+            Err(Refusal::QemuWrites) => {
+                let cause = "QEMU has it open for writing, so it would change under hosts";
+                let remedy = "stop that QEMU, or serve a snapshot or copy";
+                Err(self.refuse(ErrorKind::ResourceBusy, cause, remedy))
+            }
+            Err(Refusal::Failed(error)) => {
                 let cause = format!("it cannot be locked: {error}");
                 Err(self.refuse(error.kind(), cause, "move it to a file system that has locks"))
             }
         }
     }
 
+    /// Images are often not whole blocks, and padding one is no remedy.
+    fn refuse_image(&self, file: &File) -> Option<OpenError> {
+        let mut head = [0; 128];
+        let len = file.read_at(&mut head, 0).ok()?;
+        let cause =
+            format!("it is a {} image, not a raw disk", image::format_of(&head[..len], &[])?);
+        Some(self.refuse(
+            ErrorKind::InvalidInput,
+            cause,
+            "convert it with `qemu-img convert -O raw`",
+        ))
+    }
+
+    /// A file with an `inherited` UUID is still in use by another process, which shares its flags.
     fn describe(
         &self,
         file: File,
-        uuid: Option<Uuid>,
+        inherited: Option<Uuid>,
         size_bytes: u64,
-    ) -> Result<(Info, Storage), OpenError> {
-        let FileOptions { block_bytes, read_only, direct } = *self.options;
-        check_geometry(self.path.display(), size_bytes, block_bytes)?;
+    ) -> Result<Opened, OpenError> {
+        let FileOptions { block_bytes, read_only, direct, write_cache } = *self.options;
         let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::DIOALIGN;
         let status = fs::statx(&file, "", AtFlags::EMPTY_PATH, wanted)
             .map_err(|error| self.failed(error))?;
-        let uuid = match uuid {
+        let uuid = match inherited {
             Some(known) => Ok(known),
-            None if self.is_device => identity::of_device(self.path, &status),
-            None => identity::of_file(self.path, &file, &status),
+            None if self.is_device => uuids::of_device(self.path, &status),
+            None => uuids::of_file(self.path, &file, &status),
         };
         let uuid = uuid.map_err(|error| self.failed(error))?;
+        let mut info = Info::new(self.path.display().to_string(), uuid, size_bytes, block_bytes);
+        info.read_only = read_only;
+        info.volatile_cache = write_cache;
+        info.byte_addressable = true;
 
-        let mut alignment = Alignment { sector_bytes: 1, zeroing_bytes: 1 };
-        let mut physical_bytes = USUAL_BYTES;
-        if self.is_device {
-            alignment.zeroing_bytes = fs::ioctl_blksszget(&file).map_err(|e| self.failed(e))?;
-            let own = fs::ioctl_blkpbszget(&file).map_err(|error| self.failed(error))?;
-            physical_bytes = if direct { own } else { own.max(USUAL_BYTES) };
-        }
         // This saves a look at the clock on each read. Only the file's owner may ask for it.
-        let _ = add_flag(&file, OFlags::NOATIME);
-        // A device's node is itself on a file system in memory.
-        let medium = if !self.is_device && is_in_memory(&file) {
+        let _ = set_flag(&file, OFlags::NOATIME, true);
+        let mut alignment = Alignment { sector_bytes: 1, zeroing_bytes: 1 };
+        let (sector, in_memory) = if self.is_device {
+            alignment.zeroing_bytes = fs::ioctl_blksszget(&file).map_err(|e| self.failed(e))?;
+            (alignment.zeroing_bytes, false)
+        } else {
+            let file_system = FileSystem::of(&file);
+            info.deallocate_reads_zeros = file_system.punches_holes();
+            (direct_sector_bytes(&status), file_system.is_in_memory())
+        };
+        let direct = match inherited {
+            Some(_) => fs::fcntl_getfl(&file).map_err(|e| self.failed(e))?.contains(OFlags::DIRECT),
+            None => direct && !in_memory && self.go_direct(&file, sector, size_bytes),
+        };
+        if direct {
+            alignment.sector_bytes = sector;
+        }
+        let medium = if in_memory {
             Medium::Memory
         } else {
-            if direct {
-                alignment.sector_bytes = self.go_direct(&file, &status, alignment, size_bytes)?;
-            }
-            match can_refuse_to_wait(&file, alignment.sector_bytes) {
-                true if direct => Medium::Direct,
-                true => Medium::Cached,
-                false => Medium::Opaque,
+            match read_first(&file, alignment.sector_bytes, ReadWriteFlags::NOWAIT) {
+                Ok(()) | Err(Errno::AGAIN) if direct => Medium::Direct,
+                Ok(()) | Err(Errno::AGAIN) => Medium::Cached,
+                Err(_) => Medium::Opaque,
             }
         };
+        self.measure(&file, &status, direct, &mut info)?;
 
-        let mut info = Info::new(self.path.display().to_string(), uuid, size_bytes, block_bytes);
-        info.physical_block_bytes = physical_bytes.max(block_bytes).max(alignment.sector_bytes);
-        (info.read_only, info.byte_addressable) = (read_only, medium != Medium::Direct);
-        Ok((info, Storage::new(file, medium, alignment, size_bytes, self.options)))
+        let identity = Identity::of(&file, &status, size_bytes);
+        let storage =
+            Storage::new(file, self.is_device, medium, alignment, size_bytes, self.options);
+        Ok(Opened { info, identity, storage })
     }
 
-    /// Turns on `O_DIRECT`, and returns the sector size that it demands.
-    fn go_direct(
+    /// Fills in the sizes that suit the storage.
+    fn measure(
         &self,
         file: &File,
         status: &Statx,
-        alignment: Alignment,
-        size_bytes: u64,
-    ) -> Result<u32, OpenError> {
-        let sector = if self.is_device {
-            alignment.zeroing_bytes
-        } else if status.stx_mask & StatxFlags::DIOALIGN.bits() != 0 {
-            status.stx_dio_offset_align.max(status.stx_dio_mem_align)
+        direct: bool,
+        info: &mut Info,
+    ) -> Result<(), OpenError> {
+        let (physical, minimum) = if self.is_device {
+            info.optimal_io_bytes = device::optimal_io_bytes(file);
+            info.discard_granularity_bytes =
+                Sysfs::of(status).number("queue/discard_granularity").unwrap_or(0);
+            // Linux no longer says whether a device reads as zeros after a discard.
+            info.deallocate_reads_zeros = false;
+            let physical = fs::ioctl_blkpbszget(file).map_err(|error| self.failed(error))?;
+            let physical = if device::is_aligned(file) { physical } else { 0 };
+            (physical, device::minimum_io_bytes(file).max(if direct { 0 } else { USUAL_BYTES }))
         } else {
-            USUAL_BYTES
+            info.discard_granularity_bytes = USUAL_BYTES;
+            (0, USUAL_BYTES.max(if direct { direct_sector_bytes(status) } else { 0 }))
         };
-        let usable = sector.is_power_of_two() && sector <= BOUNCE_BYTES;
-        if !usable || add_flag(file, OFlags::DIRECT).is_err() {
-            let cause = "its file system does not support direct I/O";
-            return Err(self.refuse(ErrorKind::Unsupported, cause, "serve it without `direct`"));
+        info.physical_block_bytes = physical.max(info.block_bytes);
+        info.minimum_io_bytes = minimum.max(info.physical_block_bytes);
+        Ok(())
+    }
+
+    /// Turns on `O_DIRECT`, if all of the file can be served so.
+    fn go_direct(&self, file: &File, sector: u32, size_bytes: u64) -> bool {
+        let usable = sector.is_power_of_two() && (2..=BOUNCE_BYTES).contains(&sector);
+        // Writing a last, partial sector would make the file longer.
+        let whole = usable && size_bytes.is_multiple_of(sector.into());
+        if !whole || set_flag(file, OFlags::DIRECT, true).is_err() {
+            return false;
         }
-        // Writing the last, partial sector would make the file longer.
-        if !size_bytes.is_multiple_of(sector.into()) {
-            let cause = format!("direct I/O needs a whole number of {sector}-byte sectors");
-            let whole = size_bytes.next_multiple_of(sector.into());
-            let remedy = format!("make it {whole} bytes, or serve it without `direct`");
-            return Err(self.refuse(ErrorKind::InvalidInput, cause, remedy));
-        }
-        Ok(sector)
+        // Stacked file systems take the flag, and find out only later that what lies below does not.
+        let refused = !self.is_device
+            && read_first(file, sector, ReadWriteFlags::empty()) == Err(Errno::INVAL);
+        !refused || set_flag(file, OFlags::DIRECT, false).is_err()
     }
 
     fn refuse(&self, kind: ErrorKind, cause: impl Display, remedy: impl Display) -> OpenError {
@@ -195,44 +264,21 @@ impl Opening<'_> {
     }
 }
 
-/// Locks or unlocks the whole file, without waiting.
-///
-/// The lock belongs to the open file, so two exports of one process exclude each other. Unlike
-/// `flock`, it also meets QEMU's image locks, and misses the one that udev holds while it probes.
-pub(super) fn set_lock(file: &File, kind: libc::c_int) -> io::Result<()> {
-    // SAFETY: all zeros is a valid `flock`, which covers the whole file.
-    let mut lock: libc::flock = unsafe { mem::zeroed() };
-    lock.l_type = kind.try_into().map_err(|_| ErrorKind::InvalidInput)?;
-    // SAFETY: this command reads one `flock` through the pointer.
-    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+/// What direct I/O on a regular file must be multiples of, or 0 if it has none.
+fn direct_sector_bytes(status: &Statx) -> u32 {
+    match status.stx_mask & StatxFlags::DIOALIGN.bits() {
+        0 => USUAL_BYTES,
+        _ => status.stx_dio_offset_align.max(status.stx_dio_mem_align),
     }
 }
 
-/// Such a device opens for writing, and then fails each write.
-fn is_write_protected(device: &File) -> bool {
-    let mut protected: libc::c_int = 0;
-    // SAFETY: this request writes one `int` through the pointer.
-    unsafe { libc::ioctl(device.as_raw_fd(), BLKROGET, &raw mut protected) };
-    protected != 0
+fn set_flag(file: &File, flag: OFlags, on: bool) -> rustix::io::Result<()> {
+    let mut flags = fs::fcntl_getfl(file)?;
+    flags.set(flag, on);
+    fs::fcntl_setfl(file, flags)
 }
 
-fn add_flag(file: &File, flag: OFlags) -> rustix::io::Result<()> {
-    fs::fcntl_setfl(file, fs::fcntl_getfl(file)? | flag)
-}
-
-fn is_in_memory(file: &File) -> bool {
-    let kind = fs::fstatfs(file).ok().and_then(|status| u32::try_from(status.f_type).ok());
-    kind.is_some_and(|kind| MEMORY_FILE_SYSTEMS.contains(&kind))
-}
-
-fn can_refuse_to_wait(file: &File, sector_bytes: u32) -> bool {
-    Buffer::new(sector_bytes as usize).is_ok_and(|mut sector| {
-        let list = &mut [IoSliceMut::new(&mut sector)];
-        matches!(
-            rustix::io::preadv2(file, list, 0, ReadWriteFlags::NOWAIT),
-            Ok(_) | Err(Errno::AGAIN)
-        )
-    })
+fn read_first(file: &File, len_bytes: u32, flags: ReadWriteFlags) -> rustix::io::Result<()> {
+    let mut buffer = Buffer::new(len_bytes as usize).map_err(|_| Errno::NOMEM)?;
+    rustix::io::preadv2(file, &mut [IoSliceMut::new(&mut buffer)], 0, flags).map(drop)
 }

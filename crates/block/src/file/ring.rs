@@ -42,6 +42,7 @@ struct Slot {
 struct Transfer {
     port: Port<Storage>,
     op: Op,
+    claimed: bool,
     done_bytes: usize,
     /// The kernel has refused once to start it without waiting.
     may_wait: bool,
@@ -75,13 +76,15 @@ impl Ring {
         })
     }
 
-    /// Queues an aligned read or write that has its claim, until the next poll.
-    pub(super) fn start(&mut self, port: Port<Storage>, op: Op) {
+    /// Queues an aligned read or write until the next poll. If it has `claimed` its sectors, they
+    /// are released at its end.
+    pub(super) fn start(&mut self, port: Port<Storage>, op: Op, claimed: bool) {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             self.slots.len() - 1
         });
-        self.slots[index].transfer = Some(Transfer { port, op, done_bytes: 0, may_wait: false });
+        self.slots[index].transfer =
+            Some(Transfer { port, op, claimed, done_bytes: 0, may_wait: false });
         self.ready.push_back(index);
     }
 
@@ -125,7 +128,11 @@ impl Ring {
             let place = &mut self.slots[index].transfer;
             let mut transfer = place.take().expect("a slot completes once");
             if let Some(result) = transfer.advance(entry.result()) {
-                transfer.port.storage().release(&transfer.op);
+                let storage = transfer.port.storage();
+                if transfer.claimed {
+                    storage.release(&transfer.op);
+                }
+                let result = storage.after_ring(&transfer.op, result);
                 done.push(transfer.op.complete(result));
                 self.free.push(index);
             } else {
@@ -139,7 +146,7 @@ impl Ring {
 impl Slot {
     /// The request for what is left of the transfer.
     fn entry(&mut self) -> squeue::Entry {
-        let Transfer { port, op, done_bytes, may_wait } =
+        let Transfer { port, op, done_bytes, may_wait, .. } =
             self.transfer.as_mut().expect("a ready slot is in use");
         let pieces = op.data.slices_mut(*done_bytes..op.data.len()).take(MAX_PIECES);
         self.pieces.clear();
@@ -152,6 +159,7 @@ impl Slot {
         // A length that does not fit makes a short transfer, which is continued.
         let clamp = |len: usize| u32::try_from(len).unwrap_or(1 << 30);
         let (list, count) = (self.pieces.as_ptr().cast(), clamp(self.pieces.len()));
+        let flags = if port.storage().write_through { libc::RWF_DSYNC } else { 0 };
         let entry = match (&self.pieces[..], op.kind == OpKind::Read) {
             ([Piece(only)], true) => {
                 opcode::Read::new(file, only.iov_base.cast(), clamp(only.iov_len))
@@ -161,10 +169,13 @@ impl Slot {
             ([Piece(only)], false) => {
                 opcode::Write::new(file, only.iov_base.cast(), clamp(only.iov_len))
                     .offset(offset)
+                    .rw_flags(flags)
                     .build()
             }
             (_, true) => opcode::Readv::new(file, list, count).offset(offset).build(),
-            (_, false) => opcode::Writev::new(file, list, count).offset(offset).build(),
+            (_, false) => {
+                opcode::Writev::new(file, list, count).offset(offset).rw_flags(flags).build()
+            }
         };
         if *may_wait { entry.flags(squeue::Flags::ASYNC) } else { entry }
     }

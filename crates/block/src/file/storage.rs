@@ -3,15 +3,16 @@
 use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use longbus_memory::{Buffer, PAGE_BYTES};
-use rustix::fs::{self, AtFlags, FallocateFlags, FileType, SeekFrom, StatxFlags};
+use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
 use super::claims::Claims;
-use super::{open, transfer};
+use super::syncs::Syncs;
+use super::{locks, transfer};
 use crate::open_error::check_growth;
 use crate::workers::Blocking;
 use crate::{Error, FileOptions, Op, OpKind};
@@ -42,7 +43,7 @@ pub(super) enum Medium {
 pub(super) struct Alignment {
     /// For reads and writes.
     pub(super) sector_bytes: u32,
-    /// For `fallocate`.
+    /// For `fallocate` and discards.
     pub(super) zeroing_bytes: u32,
 }
 
@@ -50,37 +51,49 @@ pub(super) struct Alignment {
 pub(super) struct Storage {
     pub(super) file: File,
     pub(super) medium: Medium,
+    /// Each change is made durable before it completes.
+    pub(super) write_through: bool,
+    /// The file has `O_DIRECT`. It loses that if it grows to a size that is not whole sectors.
+    direct: AtomicBool,
+    is_device: bool,
     alignment: Alignment,
     read_only: bool,
     size_bytes: AtomicU64,
     /// The file was once seen to be too small. What lay beyond is lost, even if it has grown again.
     shrunk: AtomicBool,
-    /// Present if blocks are smaller than sectors.
-    claims: Option<Claims>,
-    /// Held during a sync: the kernel reports lost writes to only one of several racing calls.
-    syncing: Mutex<()>,
-    sync_failed: AtomicBool,
+    /// Present if blocks are smaller than sectors, or once an operation has been about part of one.
+    claims: OnceLock<Claims>,
+    syncs: Syncs,
 }
 
 impl Storage {
     pub(super) fn new(
         file: File,
+        is_device: bool,
         medium: Medium,
         alignment: Alignment,
         size_bytes: u64,
         options: &FileOptions,
     ) -> Self {
+        let splits_sectors = options.block_bytes < alignment.sector_bytes;
         Self {
+            direct: AtomicBool::new(alignment.sector_bytes > 1),
             file,
+            is_device,
             medium,
+            write_through: !options.write_cache && medium != Medium::Memory,
             alignment,
             read_only: options.read_only,
             size_bytes: AtomicU64::new(size_bytes),
             shrunk: AtomicBool::new(false),
-            claims: (options.block_bytes < alignment.sector_bytes).then(Claims::new),
-            syncing: Mutex::new(()),
-            sync_failed: AtomicBool::new(false),
+            claims: if splits_sectors { Claims::new().into() } else { OnceLock::new() },
+            syncs: Syncs::default(),
         }
+    }
+
+    #[inline]
+    pub(super) fn is_direct(&self) -> bool {
+        self.direct.load(Ordering::Acquire)
     }
 
     pub(super) fn size_bytes(&self) -> u64 {
@@ -88,13 +101,15 @@ impl Storage {
     }
 
     pub(super) fn fault(&self) -> Option<Error> {
-        let faults = [(&self.shrunk, Error::Shrunk), (&self.sync_failed, Error::SyncFailed)];
-        faults.into_iter().find_map(|(seen, error)| seen.load(Ordering::Relaxed).then_some(error))
+        let shrunk = self.shrunk.load(Ordering::Relaxed).then_some(Error::Shrunk);
+        shrunk.or(self.syncs.has_failed().then_some(Error::SyncFailed))
     }
 
     pub(super) fn inherit_fault(&self, fault: Error) {
-        let seen = if fault == Error::Shrunk { &self.shrunk } else { &self.sync_failed };
-        seen.store(true, Ordering::Relaxed);
+        match fault {
+            Error::Shrunk => self.shrunk.store(true, Ordering::Relaxed),
+            _ => self.syncs.fail(),
+        }
     }
 
     /// Notices if a regular file has shrunk, without waiting for its storage.
@@ -117,17 +132,44 @@ impl Storage {
             .map_err(|errno| refuse(errno.kind(), errno.to_string(), "check its storage"))?;
         self.shrunk.fetch_or(end < info.size_bytes, Ordering::Relaxed);
         check_growth(info, end)?;
-        let (invalid, sector) = (std::io::ErrorKind::InvalidInput, self.alignment.sector_bytes);
-        if !end.is_multiple_of(sector.into()) {
-            let cause = format!("direct I/O needs a whole number of {sector}-byte sectors");
-            return Err(refuse(invalid, cause, "make it a little larger"));
-        }
         if self.shrunk.load(Ordering::Relaxed) {
-            let cause = "it lost its end earlier".to_owned();
-            return Err(refuse(invalid, cause, "reopen it to accept the loss"));
+            let (invalid, cause) = (std::io::ErrorKind::InvalidInput, "it lost its end earlier");
+            return Err(refuse(invalid, cause.to_owned(), "reopen it to accept the loss"));
+        }
+        if self.is_direct() && !end.is_multiple_of(self.alignment.sector_bytes.into()) {
+            self.leave_direct().map_err(|errno| {
+                refuse(errno.kind(), errno.to_string(), "make it a whole number of sectors")
+            })?;
         }
         self.size_bytes.fetch_max(end, Ordering::Release);
         Ok(())
+    }
+
+    /// Goes over to the page cache, since a direct write of a last, partial sector would make the
+    /// file longer. No write is in flight meanwhile: the cache could keep what it replaces.
+    fn leave_direct(&self) -> rustix::io::Result<()> {
+        // Only blocks that are smaller than sectors come here, so every write has a claim.
+        let claims = self.claims.get_or_init(Claims::new);
+        claims.claim(0..u64::MAX);
+        let result = fs::fcntl_getfl(&self.file)
+            .and_then(|flags| fs::fcntl_setfl(&self.file, flags - OFlags::DIRECT));
+        self.direct.store(result.is_err(), Ordering::Release);
+        claims.release(0..u64::MAX);
+        result
+    }
+
+    /// What reads and writes must now be multiples of.
+    #[inline]
+    fn sector_bytes(&self) -> u32 {
+        if self.is_direct() { self.alignment.sector_bytes } else { 1 }
+    }
+
+    /// Has changes take turns from now on, if `op` shows that the caller splits sectors.
+    #[inline]
+    pub(super) fn notice_part_of_sector(&self, op: &Op) {
+        if (op.offset_bytes | op.len_bytes) & u64::from(self.alignment.sector_bytes - 1) != 0 {
+            self.claims.get_or_init(Claims::new);
+        }
     }
 
     /// Refuses what must not reach the file.
@@ -148,15 +190,38 @@ impl Storage {
     /// Whether the kernel takes this read or write as it is.
     #[inline]
     pub(super) fn is_aligned(&self, op: &Op) -> bool {
-        let mask = self.alignment.sector_bytes as usize - 1;
+        let mask = self.sector_bytes() as usize - 1;
         let fits = |piece: &[u8]| (piece.len() | (piece.as_ptr().addr() % PAGE_BYTES)) & mask == 0;
         mask == 0
             || (op.offset_bytes & mask as u64 == 0 && op.data.slices(0..op.data.len()).all(fits))
     }
 
-    /// Takes the turn that `op` needs, if that is free. [`release`](Self::release) ends it.
-    pub(super) fn try_claim(&self, op: &Op) -> bool {
-        self.claims_for(op).is_none_or(|claims| claims.try_claim(self.sectors(op)))
+    /// Takes the turn that a read or write needs to go through a ring. Returns whether it needed
+    /// one, which [`release`](Self::release) ends, or `None` if it must go to a thread.
+    #[inline]
+    pub(super) fn claim_for_ring(&self, op: &Op) -> Option<bool> {
+        // Through the cache, a write that syncs itself could have its error reported to another.
+        if !self.is_aligned(op) || (self.writes_through(op) && !self.is_direct()) {
+            return None;
+        }
+        self.claims_for(op).map_or(Some(false), |it| it.try_claim(self.sectors(op)).then_some(true))
+    }
+
+    /// The outcome of a transfer to which a ring gave `result`.
+    #[inline]
+    pub(super) fn after_ring(&self, op: &Op, result: Result<(), Error>) -> Result<(), Error> {
+        match result {
+            _ if !self.writes_through(op) => result,
+            Ok(()) if self.syncs.has_failed() => Err(Error::SyncFailed),
+            Ok(()) | Err(Error::NoSpace) => result,
+            // The kernel does not say whether it was the write that failed, or its sync.
+            Err(_) => result.inspect_err(|_| self.syncs.fail()),
+        }
+    }
+
+    #[inline]
+    fn writes_through(&self, op: &Op) -> bool {
+        self.write_through && !matches!(op.kind, OpKind::Read | OpKind::Flush)
     }
 
     #[inline]
@@ -175,7 +240,7 @@ impl Storage {
 
     #[inline]
     fn claims_for(&self, op: &Op) -> Option<&Claims> {
-        self.claims.as_ref().filter(|_| !matches!(op.kind, OpKind::Read | OpKind::Flush))
+        self.claims.get().filter(|_| !matches!(op.kind, OpKind::Read | OpKind::Flush))
     }
 
     fn sectors(&self, op: &Op) -> Range<u64> {
@@ -189,13 +254,15 @@ impl Storage {
         self.check(OpKind::Read, 0, size_bytes)
     }
 
+    pub(super) fn sync(&self) -> Result<(), Error> {
+        self.syncs.run(|| retry_on_intr(|| fs::fdatasync(&self.file)).map_err(from_errno))
+    }
+
     fn flush(&self) -> Result<(), Error> {
         if self.read_only {
             return Ok(());
         }
-        sticky_sync(&self.syncing, &self.sync_failed, || {
-            retry_on_intr(|| fs::fdatasync(&self.file)).map_err(from_errno)
-        })?;
+        self.sync()?;
         self.measure()
     }
 
@@ -222,8 +289,19 @@ impl Storage {
         write_zeros(range)
     }
 
+    /// A copy of a few bytes, wherever they lie.
+    pub(super) fn peek(&self, range: Range<u64>) -> Result<Vec<u8>, Error> {
+        let mut bytes = Vec::new();
+        self.bounce(range, self.sector_bytes(), |window| {
+            transfer::read_slice(&self.file, window.offset, window.bytes)?;
+            bytes.extend_from_slice(&window.bytes[window.wanted]);
+            Ok(())
+        })?;
+        Ok(bytes)
+    }
+
     fn read_bounced(&self, op: &mut Op) -> Result<(), Error> {
-        self.bounce(range_of(op), |window| {
+        self.bounce(range_of(op), self.sector_bytes(), |window| {
             transfer::read_slice(&self.file, window.offset, window.bytes)?;
             op.data.write_at(window.done, &window.bytes[window.wanted]);
             Ok(())
@@ -236,8 +314,9 @@ impl Storage {
         range: Range<u64>,
         produce: impl Fn(usize, &mut [u8]),
     ) -> Result<(), Error> {
-        let sector = self.alignment.sector_bytes as usize;
-        self.bounce(range, |Window { offset, bytes, wanted, done }| {
+        let sector_bytes = self.sector_bytes();
+        let sector = sector_bytes as usize;
+        self.bounce(range, sector_bytes, |Window { offset, bytes, wanted, done }| {
             let (last, head_is_kept) = (bytes.len() - sector, wanted.start > 0);
             if head_is_kept {
                 transfer::read_slice(&self.file, offset, &mut bytes[..sector])?;
@@ -254,12 +333,13 @@ impl Storage {
     fn bounce(
         &self,
         range: Range<u64>,
+        sector_bytes: u32,
         mut visit: impl FnMut(Window<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         if range.is_empty() {
             return Ok(());
         }
-        let sectors = widen(range.clone(), self.alignment.sector_bytes);
+        let sectors = widen(range.clone(), sector_bytes);
         BOUNCE.with_borrow_mut(|buffer| {
             let buffer = match buffer {
                 Some(buffer) => buffer,
@@ -297,10 +377,11 @@ struct Window<'a> {
 impl Blocking for Storage {
     #[inline]
     fn execute(&self, op: &mut Op) -> Result<(), Error> {
-        if let Some(claims) = self.claims_for(op) {
+        let claims = self.claims_for(op);
+        if let Some(claims) = claims {
             claims.claim(self.sectors(op));
         }
-        let result = match op.kind {
+        let mut result = match op.kind {
             OpKind::Read if self.is_aligned(op) => {
                 transfer::read(&self.file, op.offset_bytes, &mut op.data, ReadWriteFlags::empty())
             }
@@ -315,7 +396,12 @@ impl Blocking for Storage {
             OpKind::CompareAndWrite => Err(Error::NotAtomic),
             OpKind::WriteZeroes | OpKind::Deallocate => self.zero(op),
         };
-        self.release(op);
+        if claims.is_some() {
+            self.release(op);
+        }
+        if self.writes_through(op) {
+            result = result.and_then(|()| self.sync());
+        }
         result.map_err(|error| if error == Error::Shrunk { self.met_end() } else { error })
     }
 }
@@ -323,22 +409,8 @@ impl Blocking for Storage {
 impl Drop for Storage {
     fn drop(&mut self) {
         // Closing would unlock too, but late if the kernel or a forked child still has the file.
-        let _ = open::set_lock(&self.file, libc::F_UNLCK);
+        locks::unlock(&self.file);
     }
-}
-
-/// After a failed sync the kernel drops the pages that it could not write, and the next sync
-/// succeeds without them.
-fn sticky_sync(
-    syncing: &Mutex<()>,
-    failed: &AtomicBool,
-    sync: impl FnOnce() -> Result<(), Error>,
-) -> Result<(), Error> {
-    let _turn = syncing.lock().unwrap_or_else(PoisonError::into_inner);
-    if failed.load(Ordering::Relaxed) {
-        return Err(Error::SyncFailed);
-    }
-    sync().inspect_err(|_| failed.store(true, Ordering::Relaxed))
 }
 
 fn from_errno(errno: Errno) -> Error {
@@ -352,30 +424,4 @@ fn range_of(op: &Op) -> Range<u64> {
 fn widen(range: Range<u64>, unit: u32) -> Range<u64> {
     let unit = u64::from(unit);
     range.start - range.start % unit..range.end.next_multiple_of(unit)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Barrier;
-    use std::thread;
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn a_sync_that_races_with_a_failing_one_fails_too() {
-        let (syncing, failed, started) = (Mutex::new(()), AtomicBool::new(false), Barrier::new(2));
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                let result = sticky_sync(&syncing, &failed, || {
-                    started.wait();
-                    thread::sleep(Duration::from_millis(20));
-                    Err(Error::NoSpace)
-                });
-                assert_eq!(result, Err(Error::NoSpace));
-            });
-            started.wait();
-            assert_eq!(sticky_sync(&syncing, &failed, || Ok(())), Err(Error::SyncFailed));
-        });
-    }
 }

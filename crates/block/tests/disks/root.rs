@@ -108,7 +108,7 @@ fn a_direct_file_over_4096_byte_sectors_serves_512_byte_blocks() {
 
         let path = mount.create(2 * MIB);
         let disk = open(&path, "direct").unwrap();
-        assert_eq!((disk.info().block_bytes, disk.info().physical_block_bytes), (512, 4096));
+        assert_eq!((disk.info().block_bytes, disk.info().minimum_io_bytes), (512, 4096));
         assert!(check_against_model(&disk) == fs::read(&path).unwrap());
         check_racing_neighbours(&disk);
     }

@@ -4,18 +4,12 @@
 //! by its protection information with every bit inverted. Space that was never written, or was
 //! deallocated, thus reads as information of all ones, which is what NVMe asks for.
 
-use longbus_block::{Backend, Info, OpKind};
-use longbus_wire::protection::{Format, Guard, Tags};
+mod label;
+
+use longbus_wire::protection::{Format, Tags};
 use longbus_wire::{Command, Status};
 
-use std::sync::Arc;
-
-use crate::Error;
-use crate::control::Blocking;
-
 pub(crate) const LABEL_BYTES: u32 = 4096;
-/// The label starts with this, whose number is the version of the layout.
-const LABEL: &str = "Longbus protected disk, format 1";
 
 /// Protection information for a namespace. It takes room on the disk, so there are fewer blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,42 +57,6 @@ impl Protection {
         }
         invert(information);
         self.format.check(tags, index, data, information)
-    }
-
-    /// Checks a disk's label, or writes one if the disk starts with zeros.
-    pub(crate) fn label(self, backend: &Arc<dyn Backend>, info: &Info) -> Result<(), Error> {
-        let Info { description, block_bytes, .. } = info;
-        let refuse = |cause: &str| {
-            Err(Error::Invalid(format!(
-                "{description} cannot have protection information: {cause}"
-            )))
-        };
-        if !info.byte_addressable {
-            return refuse("its storage takes only whole sectors; serve it without direct I/O");
-        }
-        if info.size_bytes < u64::from(LABEL_BYTES + 2 * block_bytes) {
-            return refuse("it is too small; make it larger");
-        }
-        let bits = if self.format.guard == Guard::Crc16 { 16 } else { 64 };
-        let kind = self.format.kind as u8;
-        let mut wanted =
-            format!("{LABEL}: blocks of {block_bytes}, type {kind}, {bits}-bit guard\n")
-                .into_bytes();
-        wanted.resize(LABEL_BYTES as usize, 0);
-        let mut disk = Blocking::open(backend)?;
-        let found = disk.run(OpKind::Read, &vec![0; wanted.len()])?;
-        if is_zero(&found) && !info.read_only {
-            disk.run(OpKind::Write, &wanted)?;
-            return disk.run(OpKind::Flush, &[]).map(drop);
-        }
-        match found.split(|&byte| byte == b'\n').next().map(String::from_utf8_lossy) {
-            _ if found == wanted => Ok(()),
-            Some(line) if line.starts_with("Longbus") => refuse(&format!(
-                "it is labelled {:?}; give it those settings",
-                line.chars().take(100).collect::<String>()
-            )),
-            _ => refuse("it holds other data; start with an empty, writable disk"),
-        }
     }
 }
 

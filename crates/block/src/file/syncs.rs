@@ -1,0 +1,79 @@
+//! Making changes durable, and remembering when that has failed.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use crate::Error;
+
+/// The syncs of one file.
+///
+/// After a failed sync the kernel drops the pages that it could not write, and the next sync
+/// succeeds without them. So a failure is final.
+#[derive(Debug, Default)]
+pub(super) struct Syncs {
+    /// Held during a sync: the kernel reports lost writes to only one of several racing calls.
+    turn: Mutex<()>,
+    begun: AtomicU64,
+    failed: AtomicBool,
+}
+
+impl Syncs {
+    /// Calls `sync`, unless another thread begins one after this call does.
+    pub(super) fn run(&self, sync: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        let earlier = self.begun.load(Ordering::SeqCst);
+        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.has_failed() {
+            return Err(Error::SyncFailed);
+        }
+        if self.begun.load(Ordering::SeqCst) > earlier {
+            return Ok(());
+        }
+        self.begun.fetch_add(1, Ordering::SeqCst);
+        sync().inspect_err(|_| self.fail())
+    }
+
+    pub(super) fn fail(&self) {
+        self.failed.store(true, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed.load(Ordering::Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+
+    /// The result of a sync that is asked for while one that ends as `first` is running.
+    fn race(first: Result<(), Error>, second: Result<(), Error>) -> Result<(), Error> {
+        let (syncs, started) = (Syncs::default(), Barrier::new(2));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let result = syncs.run(|| {
+                    started.wait();
+                    thread::sleep(Duration::from_millis(20));
+                    first
+                });
+                assert_eq!(result, first);
+            });
+            started.wait();
+            syncs.run(|| second)
+        })
+    }
+
+    #[test]
+    fn a_sync_that_races_with_a_failing_one_fails_too() {
+        assert_eq!(race(Err(Error::NoSpace), Ok(())), Err(Error::SyncFailed));
+    }
+
+    #[test]
+    fn a_sync_that_began_earlier_does_not_stand_in() {
+        assert_eq!(race(Ok(()), Err(Error::NoSpace)), Err(Error::NoSpace));
+    }
+}
