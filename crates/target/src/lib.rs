@@ -40,5 +40,5 @@ pub use keys::HostKeys;
 pub use longbus_auth as auth;
 pub use model::protection::Protection;
 pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits};
-pub use options::{MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
+pub use options::{DiscoveryFilter, MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
 pub use status::{ControllerStatus, NamespaceStatus, QueueStatus, SubsystemStatus};

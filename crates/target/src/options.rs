@@ -65,6 +65,18 @@ impl Options {
     }
 }
 
+/// What a listener must have in common with the one that a host asks, to be in that host's
+/// discovery log. By default, nothing. Referrals are never left out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DiscoveryFilter {
+    /// The transport.
+    pub transport: bool,
+    /// The IP address. A wildcard listener counts as having the one that the host reached.
+    pub address: bool,
+    /// The port number.
+    pub service: bool,
+}
+
 /// Settings of a subsystem.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -73,6 +85,16 @@ pub struct SubsystemOptions {
     pub serial: Option<String>,
     /// Up to 40 ASCII characters. "Longbus" by default.
     pub model: Option<String>,
+    /// The firmware revision, up to 8 ASCII characters. This library's version by default.
+    pub firmware: Option<String>,
+    /// The vendor's 24-bit IEEE OUI. Zero by default.
+    pub ieee_oui: Option<u32>,
+    /// The PCI vendor identifier. Zero by default.
+    pub vendor_id: Option<u16>,
+    /// The PCI subsystem vendor identifier. Zero by default.
+    pub subsystem_vendor_id: Option<u16>,
+    /// The most I/O queues of a controller, if that is to be fewer than its transport allows.
+    pub max_io_queues: Option<u16>,
     /// Admit every host, not only those that were added.
     pub allow_any_host: bool,
     /// The highest namespace identifier and ANA group, up to the default of [`MAX_NAMESPACES`].

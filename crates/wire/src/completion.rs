@@ -21,6 +21,8 @@ layout! {
 
 /// In the status field: the same command would fail again.
 const DO_NOT_RETRY: u16 = 1 << 15;
+/// In the status field: where the two bits of the command retry delay start.
+const RETRY_DELAY_SHIFT: u16 = 12;
 
 impl Completion {
     /// How the command ended.
@@ -40,6 +42,17 @@ impl Completion {
     pub fn set_status(&mut self, status: Status) {
         let lasting = !status.is_success() && !status.may_pass();
         self.field.set(status.0 << 1 | if lasting { DO_NOT_RETRY } else { 0 });
+    }
+
+    /// Which of the controller's three delays should pass before a retry, or zero for none.
+    pub fn retry_delay(&self) -> u8 {
+        (self.field.get() >> RETRY_DELAY_SHIFT).to_le_bytes()[0] & 3
+    }
+
+    /// Sets the [retry delay](Self::retry_delay). Setting the status clears it.
+    pub fn set_retry_delay(&mut self, crd: u8) {
+        let others = self.field.get() & !(3 << RETRY_DELAY_SHIFT);
+        self.field.set(others | u16::from(crd & 3) << RETRY_DELAY_SHIFT);
     }
 
     /// The whole status field, as the error log repeats it.

@@ -77,7 +77,10 @@ layout! {
         reserved100: [u8; 11],
         /// 1 for I/O, 2 for discovery.
         pub cntrltype: u8,
-        reserved112: [u8; 144],
+        reserved112: [u8; 16],
+        /// The three delays that a completion can ask for before a retry, in 100 ms.
+        pub crdt: [U16; 3],
+        reserved134: [u8; 122],
         /// Optional admin commands.
         pub oacs: U16,
         /// Concurrent Abort commands, counted from zero.
@@ -153,7 +156,7 @@ layout! {
         /// Most SGL data block descriptors in a capsule.
         pub msdbd: u8,
         reserved1804: [u8; 2],
-        /// Kind of discovery controller: 1 for direct.
+        /// Kind of discovery controller: 0 if not reported, 1 for direct, 2 for centralised.
         pub dctype: u8,
         reserved1807: [u8; 2289],
     }
@@ -180,7 +183,7 @@ layout! {
         pub ncap: U64,
         /// Blocks allocated.
         pub nuse: U64,
-        /// Bit 1: `nabsn` and `nabspf` are valid. Bit 4: `npwg` to `nows` are.
+        /// Bit 1: `nawun`, `nawupf` and `nacwu` are valid. Bit 4: `npwg` to `nows` are.
         pub nsfeat: u8,
         /// Number of formats, counted from zero.
         pub nlbaf: u8,
@@ -199,7 +202,12 @@ layout! {
         reserved32: [u8; 1],
         /// Bits 2:0: 1 if deallocated blocks read as zeros. Bit 3: Write Zeroes can deallocate.
         pub dlfeat: u8,
-        reserved34: [u8; 6],
+        /// Atomic write unit in blocks, counted from zero. Zero means the controller's.
+        pub nawun: U16,
+        /// The same across a power failure.
+        pub nawupf: U16,
+        /// The same for a fused Compare and Write.
+        pub nacwu: U16,
         /// A command that crosses a multiple of this many blocks, counted from zero, is not atomic.
         pub nabsn: U16,
         reserved42: [u8; 2],
@@ -254,7 +262,10 @@ impl Namespace {
 layout! {
     /// What Identify says of a namespace for the NVM command set alone.
     pub struct NvmNamespace[4096] {
-        reserved0: [u8; 12],
+        reserved0: [u8; 8],
+        /// Bit 0: formats with a 16-bit guard may have storage tags.
+        pub pic: u8,
+        reserved9: [u8; 3],
         /// For each format, bits 8:7: its guard, 0 for 16 bits and 2 for 64.
         pub elbaf: [U32; 64],
         reserved268: [u8; 3828],

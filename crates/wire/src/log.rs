@@ -206,7 +206,8 @@ layout! {
         pub cntlid: U16,
         /// The largest admin queue.
         pub asqsz: U16,
-        /// Bit 0: this discovery subsystem's other entries give the same log.
+        /// Bit 0: this discovery subsystem's other entries give the same log. Bit 1: a host may
+        /// stay connected to it, and hear of changes.
         pub eflags: U16,
         reserved12: [u8; 20],
         /// The port number, padded with spaces.

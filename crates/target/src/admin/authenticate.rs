@@ -114,8 +114,8 @@ impl Core {
     pub(super) fn demand_proof(&mut self, queue: QueueId, controller: &Controller) -> u64 {
         let (state, host) = (controller.subsystem.state(), &controller.host_nqn);
         // A host that was removed just now has lost its keys too, and must not gain by that.
-        let trusted =
-            state.admits(host) && state.keys.get(host).is_none_or(|keys| keys.dhchap.is_none());
+        let trusted = controller.subsystem.is_discovery()
+            || state.refusal(host, &controller.port).is_none() && !state.needs_dhchap(host);
         let now = self.clock.now();
         let proof = &mut self.queue_mut(queue).proof;
         (proof.trusted, proof.since) = (trusted, now);

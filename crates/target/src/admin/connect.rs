@@ -101,9 +101,11 @@ impl Core {
         if !(1..limits.queue_depth).contains(&connect.sqsize.get()) {
             return Err(invalid(offset_of!(Connect, sqsize), "its queue size is out of range"));
         }
-        let bad_host =
-            || invalid(IN_DATA | offset_of!(ConnectData, hostnqn), "its name is not valid");
-        let host_nqn = name(&data.hostnqn).ok_or_else(bad_host)?;
+        let bad_host = |reason| invalid(IN_DATA | offset_of!(ConnectData, hostnqn), reason);
+        let host_nqn = name(&data.hostnqn).ok_or(bad_host("its name is not valid"))?;
+        if host_nqn.trim().is_empty() {
+            return Err(bad_host("its name is empty; give it a host NQN"));
+        }
         self.check_channel(queue, host_nqn, name(&data.subnqn))
             .map_err(|reason| refusal(Status::CONNECT_INVALID_HOST, reason))?;
         let no_subsystem = |reason| invalid(IN_DATA | offset_of!(ConnectData, subnqn), reason);
@@ -115,11 +117,13 @@ impl Core {
 
         // The lock is held until the queue is in, so that whoever takes access away finds it.
         let mut state = subsystem.state();
-        if !subsystem.is_discovery() && !state.listeners.contains_key(&port.address) {
-            return Err(no_subsystem("the subsystem is not offered on this address"));
-        }
-        if !state.admits(host_nqn) {
-            return Err(refusal(Status::CONNECT_INVALID_HOST, "it is not on the allow-list"));
+        if !subsystem.is_discovery() {
+            if !state.listeners.contains_key(&port.address) {
+                return Err(no_subsystem("the subsystem is not offered on this address"));
+            }
+            if let Some(reason) = state.refusal(host_nqn, port) {
+                return Err(refusal(Status::CONNECT_INVALID_HOST, reason));
+            }
         }
         let no_controller = |reason| invalid(IN_DATA | offset_of!(ConnectData, cntlid), reason);
         let (at, joining) = (QueueRef { group: self.index, queue }, self.queue(queue));
@@ -152,7 +156,6 @@ impl Core {
         let controller = state.controllers.get(&data.cntlid.get()).filter(|controller| {
             (controller.host_nqn.as_str(), controller.host_id) == (host_nqn, data.hostid)
                 && Arc::ptr_eq(&controller.port, port)
-                && (port.secure || !controller.port.secure)
                 && !controller.state().ended
         });
         let controller = controller.ok_or(no_controller("it has no such controller"))?;
@@ -160,7 +163,8 @@ impl Core {
         if state.ended || !state.is_running() {
             return Err(refusal(Status::COMMAND_SEQUENCE_ERROR, "its controller is not enabled"));
         }
-        if subsystem.is_discovery() || qid > state.granted_queues.unwrap_or(limits.io_queues) {
+        let most = state.granted_queues.unwrap_or(controller.max_io_queues());
+        if subsystem.is_discovery() || qid > most {
             return Err(invalid(offset_of!(Connect, qid), "its queue identifier is out of range"));
         }
         let free = !state.queues.contains_key(&qid);
@@ -169,8 +173,7 @@ impl Core {
     }
 }
 
-/// The name in a field, if it is one. It may be empty, as `spdk_nvme_perf` leaves the host's. No
-/// subsystem or allow-list has that name.
+/// The name in a field, if it is one. It may be empty.
 fn name(field: &[u8]) -> Option<&str> {
     let bytes = field.split(|&byte| byte == 0).next()?;
     str::from_utf8(bytes).ok().filter(|name| name.len() <= MAX_NQN_BYTES)

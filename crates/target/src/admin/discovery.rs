@@ -7,25 +7,40 @@ use longbus_wire::log::{DiscoveryEntry, DiscoveryHeader, subtype, trtype};
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Address, text};
 
+use crate::DiscoveryFilter;
 use crate::group::Queue;
 use crate::model::{Controller, Port, Shared, lock};
 
 pub(super) fn page(shared: &Shared, controller: &Controller, queue: &Queue) -> Vec<u8> {
     let reached = queue.local_address().ip();
-    let mut entries = Vec::from_iter(entry(&queue.port, reached, DISCOVERY_NQN));
+    let asked = &queue.port;
+    let mut entries = Vec::from_iter(entry(asked, reached, DISCOVERY_NQN));
     let config = lock(&shared.config);
+    let filter = shared.discovery.state().discovery_filter;
     for subsystem in config.subsystems.values() {
         let state = subsystem.state();
-        if state.admits(&controller.host_nqn) {
-            let ports = state.listeners.keys().filter_map(|address| config.ports.get(address));
-            entries.extend(ports.filter_map(|port| entry(port, reached, &subsystem.nqn)));
-        }
+        let ports = (state.listeners.keys())
+            .filter_map(|address| config.ports.get(address))
+            .filter(|port| state.refusal(&controller.host_nqn, port).is_none())
+            // What a TLS key guards is not told to a peer that has only claimed a name.
+            .filter(|port| asked.secure || !port.secure)
+            .filter(|port| filter.passes(&port.address, &asked.address, reached));
+        entries.extend(ports.filter_map(|port| entry(port, reached, &subsystem.nqn)));
     }
     entries.extend(config.referrals.iter().map(|(address, nqn)| referral(address, nqn)));
     let mut header = DiscoveryHeader::default();
     header.genctr.set(config.generation);
     header.numrec.set(entries.len() as u64);
     [header.as_bytes(), entries.as_bytes()].concat()
+}
+
+impl DiscoveryFilter {
+    /// Whether to show a `listener` to a host that `reached` an address of the one that it `asked`.
+    fn passes(self, listener: &Address, asked: &Address, reached: IpAddr) -> bool {
+        (!self.transport || listener.transport == asked.transport)
+            && (!self.address || usable(listener.socket.ip(), reached) == Some(reached))
+            && (!self.service || listener.socket.port() == asked.socket.port())
+    }
 }
 
 /// The address to give a host that has `reached` us, if we know one that is of use to it.
@@ -41,10 +56,12 @@ fn usable(listening: IpAddr, reached: IpAddr) -> Option<IpAddr> {
 fn entry(port: &Port, reached: IpAddr, nqn: &str) -> Option<DiscoveryEntry> {
     const SECURE_CHANNEL_REQUIRED: u8 = 1;
     const FLOW_CONTROL_OPTIONAL: u8 = 1 << 2;
+    const PERSISTENT_CONNECTIONS: u16 = 1 << 1;
     let at = port.address.socket;
     let mut entry = pointer(SocketAddr::new(usable(at.ip(), reached)?, at.port()), nqn);
     if nqn == DISCOVERY_NQN {
         entry.subtype = subtype::CURRENT_DISCOVERY;
+        entry.eflags.set(PERSISTENT_CONNECTIONS);
     }
     entry.treq = FLOW_CONTROL_OPTIONAL | if port.secure { SECURE_CHANNEL_REQUIRED } else { 0 };
     entry.portid.set(port.id);
@@ -89,6 +106,33 @@ mod tests {
         ] {
             let ip = |text: &str| text.parse().unwrap();
             assert_eq!(usable(ip(listening), ip(reached)), expected.map(ip), "{listening}");
+        }
+    }
+
+    #[test]
+    fn each_part_of_a_filter_compares_its_own_part_of_an_address() {
+        let asked = "tcp://0.0.0.0:4420".parse().unwrap();
+        let reached = "192.0.2.1".parse().unwrap();
+        let none = DiscoveryFilter::default();
+        let filters = [
+            DiscoveryFilter { transport: true, ..none },
+            DiscoveryFilter { address: true, ..none },
+            DiscoveryFilter { service: true, ..none },
+        ];
+        for (listener, expected) in [
+            ("tcp://0.0.0.0:4420", [true, true, true]),
+            ("rdma://192.0.2.1:4420", [false, true, true]),
+            ("tcp://192.0.2.2:4420", [true, false, true]),
+            ("tcp://[::]:4420", [true, false, true]),
+            ("tcp://0.0.0.0:4421", [true, true, false]),
+        ] {
+            let address = listener.parse().unwrap();
+            assert!(none.passes(&address, &asked, reached));
+            assert_eq!(
+                filters.map(|it| it.passes(&address, &asked, reached)),
+                expected,
+                "{listener}"
+            );
         }
     }
 }

@@ -18,6 +18,8 @@ const CAPABILITIES: u32 = 3;
 const CHANGEABLE: u64 = 1 << 2;
 /// Of Set Features: keep the value across resets.
 const SAVE: u32 = 1 << 31;
+/// In the host behaviour data: the host heeds a completion's retry delay.
+const ACRE: usize = 0;
 /// In the host behaviour data: the host understands 64-bit guards.
 const LBAFEE: usize = 2;
 /// In the event configuration: warnings from the health log.
@@ -64,7 +66,7 @@ fn default_value(controller: &Controller, feature: u8, command: &Command) -> u32
         // The upper threshold is at its highest, the lower one at zero.
         fid::TEMPERATURE_THRESHOLD if command.cdw11.get() >> 20 & 3 == 0 => 0xffff,
         fid::VOLATILE_WRITE_CACHE => 1,
-        fid::NUMBER_OF_QUEUES => queue_counts(controller.port.driver.limits.io_queues),
+        fid::NUMBER_OF_QUEUES => queue_counts(controller.max_io_queues()),
         _ => 0,
     }
 }
@@ -81,6 +83,7 @@ pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, S
         (4.., _) => return Err(Status::INVALID_FIELD),
         (_, fid::HOST_BEHAVIOR) => {
             let mut data = vec![0; 512];
+            data[ACRE] = (select == CURRENT && state.retry_delays).into();
             data[LBAFEE] = (select == CURRENT && state.extended_formats).into();
             return Ok(Reply::Data(data));
         }
@@ -129,7 +132,7 @@ pub(super) fn set(
                 return Err(Status::COMMAND_SEQUENCE_ERROR);
             }
             // The first answer holds until a reset.
-            let most = controller.port.driver.limits.io_queues;
+            let most = controller.max_io_queues();
             let granted = *state.granted_queues.get_or_insert(wanted.min(most));
             return Ok(Reply::Value(queue_counts(granted).into()));
         }
@@ -141,9 +144,10 @@ pub(super) fn set(
         fid::HOST_BEHAVIOR if data.len() != 512 => return Err(Status::DATA_SGL_LENGTH_INVALID),
         // Its other fields allow what this controller never does.
         fid::HOST_BEHAVIOR => {
-            let mut field = [0];
-            data.read_at(LBAFEE, &mut field);
-            state.extended_formats = field == [1];
+            let mut fields = [0; LBAFEE + 1];
+            data.read_at(0, &mut fields);
+            state.retry_delays = fields[ACRE] == 1;
+            state.extended_formats = fields[LBAFEE] == 1;
         }
         fid::HOST_IDENTIFIER => return Err(Status::COMMAND_SEQUENCE_ERROR),
         _ if value == default_value(controller, feature, command) => {}

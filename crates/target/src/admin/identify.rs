@@ -11,7 +11,6 @@ use super::{Reply, features};
 use crate::group::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
 
-pub(super) const FIRMWARE_REVISION: &str = env!("CARGO_PKG_VERSION");
 /// Several controllers may use a namespace at once.
 const SHARED: u8 = 1;
 
@@ -70,7 +69,7 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
     let mut id = identify::Controller::default();
     id.sn = text::spaced(&subsystem.serial);
     id.mn = text::spaced(&subsystem.model);
-    id.fr = text::spaced(FIRMWARE_REVISION);
+    id.fr = text::spaced(&subsystem.firmware);
     id.subnqn = text::zeroed(&subsystem.nqn);
     id.mdts = log2(shared.options.max_transfer_bytes / 4096);
     id.cntlid.set(controller.id);
@@ -84,7 +83,9 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
     // SGLs need no alignment.
     id.sgls.set(1);
     if subsystem.is_discovery() {
-        (id.cntrltype, id.dctype) = (2, 1);
+        // DCTYPE stays "not reported". Hosts register with a direct discovery controller, through
+        // a command that this one lacks.
+        id.cntrltype = 2;
     } else {
         const PORTS_AND_CONTROLLERS: u8 = 0b11;
         const ONE_READ_ONLY_SLOT: u8 = 0b11;
@@ -94,31 +95,43 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
         const OPTIONAL_COMMANDS: u16 = 0b1_1011_1101;
         /// A namespace with a cache may be added at any time, so there always is one.
         const CACHE_AND_FLUSH_ALL: u8 = 0b111;
+        /// In 100 ms. Linux without multipath retries a command only five times.
+        const RETRY_DELAY: u16 = 200;
+        id.vid.set(subsystem.vendor_id);
+        id.ssvid.set(subsystem.subsystem_vendor_id);
+        id.ieee.copy_from_slice(&subsystem.ieee_oui.to_le_bytes()[..3]);
         id.cntrltype = 1;
+        id.crdt[0].set(RETRY_DELAY);
         id.cmic = PORTS_AND_CONTROLLERS;
         id.acl = MAX_ABORTS - 1;
         id.frmw = ONE_READ_ONLY_SLOT;
         id.lpa |= HEALTH_BY_NAMESPACE_AND_EFFECTS;
         id.elpe = ERROR_LOG_ENTRIES - 1;
-        (id.sqes, id.cqes) = (0x66, 0x44);
+        id.sqes = 0x66;
+        id.cqes = 0x44;
         id.nn.set(subsystem.max_namespaces);
+        // Without ANA this may be zero, but not for a Linux host that has seen ANA under this name.
+        id.mnan.set(subsystem.capacity(shared.options.max_transfer_bytes));
         id.oncs.set(OPTIONAL_COMMANDS);
-        if subsystem.fused {
-            (id.fuses, id.acwu) = (1.into(), (MAX_FUSED_BLOCKS - 1).into());
-        }
+        // AWUN, AWUPF and ACWU stay at one block. They must hold across the atomic boundaries of
+        // any namespace (NVM Command Set 1.0, 2.1.4.3), so each namespace states its own.
+        id.fuses.set(subsystem.fused.into());
         id.ocfs.set(0b11);
         id.ctratt |= EXTENDED_FORMATS;
         id.vwc = CACHE_AND_FLUSH_ALL;
     }
     if subsystem.ana_reporting {
-        /// The three states that we have; and a namespace never changes its group.
-        const STATES_AND_FIXED_GROUPS: u8 = 0b100_0111;
+        /// Optimised, not optimised and inaccessible.
+        const STATES: u8 = 0b111;
         id.cmic |= 1 << 3;
-        (id.anatt, id.anacap) = (10, STATES_AND_FIXED_GROUPS);
-        (id.anagrpmax, id.nanagrpid, id.mnan) = (id.nn, id.nn, id.nn);
+        id.anatt = 10;
+        id.anacap = STATES;
+        id.anagrpmax = id.nn;
+        id.nanagrpid = id.mnan;
     }
     // A command and a completion alone, unless the transport says more.
-    (id.ioccsz, id.iorcsz) = (4.into(), 1.into());
+    id.ioccsz.set(4);
+    id.iorcsz.set(1);
     driver.transport.identify(&mut id);
     id
 }
@@ -132,6 +145,10 @@ fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identif
     id.ncap = id.nsze;
     id.nuse.set(controller.path_to(namespace).map_or(0, |()| namespace.blocks()));
     id.nsfeat = PREFERRED_SIZES;
+    id.nsfeat |= 1 << 1;
+    if controller.subsystem.fused {
+        id.nacwu.set(MAX_FUSED_BLOCKS - 1);
+    }
     if let Some(bytes) = info.compare_and_write_boundary_bytes {
         const ATOMIC_BOUNDARIES: u8 = 1 << 1;
         let blocks = (bytes / u64::from(info.block_bytes)).saturating_sub(1);
@@ -168,6 +185,8 @@ fn guards(namespace: &Namespace) -> identify::NvmNamespace {
     let mut id = identify::NvmNamespace::default();
     if shown_format(namespace).is_some_and(|format| format.guard == Guard::Crc64) {
         id.elbaf[0].set(2 << 7);
+        // A 64-bit guard requires this bit (NVM Command Set 1.0, figure 100).
+        id.pic = 1;
     }
     id
 }
@@ -193,16 +212,20 @@ fn ana_group(controller: &Controller, namespace: &Namespace) -> u32 {
 }
 
 fn descriptors(namespace: &Namespace) -> Vec<u8> {
-    let eui64 = namespace.eui64.map(|bytes| [&[nidt::EUI64, 8, 0, 0], &bytes[..]].concat());
-    [
-        &eui64.unwrap_or_default()[..],
-        &[nidt::NGUID, 16, 0, 0],
-        &namespace.nguid,
-        &[nidt::UUID, 16, 0, 0],
-        namespace.uuid.as_bytes(),
-        &[nidt::CSI, 1, 0, 0, 0],
-    ]
-    .concat()
+    let mut list = Vec::new();
+    for (kind, len, value) in [
+        (nidt::EUI64, 8, &namespace.eui64.unwrap_or_default()[..]),
+        (nidt::NGUID, 16, &namespace.nguid),
+        (nidt::UUID, 16, namespace.uuid.as_bytes()),
+    ] {
+        // Zeros say that the namespace has no identifier of this kind.
+        if value.iter().any(|&byte| byte != 0) {
+            list.extend([kind, len, 0, 0]);
+            list.extend(value);
+        }
+    }
+    list.extend([nidt::CSI, 1, 0, 0, 0]);
+    list
 }
 
 fn log2(power_of_two: u32) -> u8 {

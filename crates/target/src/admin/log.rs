@@ -9,7 +9,7 @@ use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::zerocopy::little_endian::U32;
 use longbus_wire::{Command, Status, text};
 
-use super::identify::{FIRMWARE_REVISION, bytes};
+use super::identify::bytes;
 use super::{COMMANDS, Reply, discovery, features};
 use crate::IoTotals;
 use crate::group::{NVM_COMMANDS, Queue};
@@ -72,7 +72,7 @@ pub(super) fn get(
         }
         lid::ERROR => errors(controller),
         lid::HEALTH => health(shared, controller, command.nsid.get())?,
-        lid::FIRMWARE => firmware(),
+        lid::FIRMWARE => firmware(controller),
         lid::CHANGED_NAMESPACES => changed_namespaces(controller, asked.retain_event),
         lid::EFFECTS => effects(controller),
         lid::ANA => ana(controller, command.cdw10.get() & GROUPS_ONLY != 0),
@@ -143,9 +143,10 @@ fn notification(controller: &Controller) -> Vec<u8> {
     bytes(page)
 }
 
-fn firmware() -> Vec<u8> {
+fn firmware(controller: &Controller) -> Vec<u8> {
     let mut page = Firmware::default();
-    (page.afi, page.frs1) = (1, text::spaced(FIRMWARE_REVISION));
+    page.afi = 1;
+    page.frs1 = text::spaced(&controller.subsystem.firmware);
     bytes(page)
 }
 

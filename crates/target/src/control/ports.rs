@@ -1,5 +1,6 @@
 //! Control calls about transports and listening.
 
+use std::mem;
 use std::sync::Arc;
 
 use longbus_wire::Address;
@@ -9,7 +10,7 @@ use serde_json::Value;
 use crate::group::Message;
 use crate::model::{Barrier, Config, Driver, Port, Shared, lock};
 use crate::transport::Factory;
-use crate::{Error, Target};
+use crate::{DiscoveryFilter, Error, Target};
 
 /// A port that starts to accept connections when this is dropped.
 pub struct Paused {
@@ -124,6 +125,14 @@ impl Target {
         config.ports.insert(address.clone(), port.clone());
         let start = Some(Message::Listen(port, listener));
         Ok((address, Paused { shared: self.shared.clone(), start }))
+    }
+
+    /// Limits each host's discovery log to listeners like the one that it asks.
+    pub fn set_discovery_filter(&self, filter: DiscoveryFilter) {
+        let old = mem::replace(&mut self.shared.discovery.state().discovery_filter, filter);
+        if old != filter {
+            self.shared.discovery_changed();
+        }
     }
 
     /// Has the discovery log point to subsystem `nqn`, usually the discovery one, at `address`.

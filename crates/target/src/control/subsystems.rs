@@ -125,16 +125,22 @@ impl Target {
         Ok(())
     }
 
-    /// Forgets a host and its keys, and disconnects it unless any host is allowed.
+    /// Forgets a host and its keys, and disconnects it wherever its name alone would not let it in.
     pub fn remove_host(&self, nqn: &str, host_nqn: &str) -> Result<(), Error> {
+        check_name("host", host_nqn)?;
         let subsystem = self.subsystem(nqn)?;
         let mut state = subsystem.state();
-        if !state.hosts.remove(host_nqn) {
+        let was_listed = state.hosts.remove(host_nqn);
+        let was_barred = state.barred.remove(host_nqn);
+        let keys = state.keys.remove(host_nqn);
+        drop(state);
+        if !was_listed && !was_barred && keys.is_none() {
             return Err(Error::NotFound(format!("host {host_nqn:?} in {nqn:?}")));
         }
-        state.keys.remove(host_nqn);
-        drop(state);
         self.access_changed(&subsystem);
+        if keys.is_some_and(|keys| keys.tls.is_some()) {
+            self.end_secure_discovery(host_nqn);
+        }
         Ok(())
     }
 
@@ -150,9 +156,10 @@ impl Target {
         lock(&self.shared.config).subsystem(nqn)
     }
 
-    fn access_changed(&self, subsystem: &Subsystem) {
+    pub(crate) fn access_changed(&self, subsystem: &Subsystem) {
         self.shared.discovery_changed();
-        let barred = |controller: &Controller| !subsystem.state().admits(&controller.host_nqn);
+        let barred =
+            |one: &Controller| subsystem.state().refusal(&one.host_nqn, &one.port).is_some();
         self.shared.disconnect(subsystem, "it is no longer admitted", barred);
     }
 }
@@ -176,6 +183,7 @@ impl SubsystemOptions {
     pub fn check(&self) -> Result<(), Error> {
         check_ascii("serial number", self.serial.as_deref(), 20)?;
         check_ascii("model", self.model.as_deref(), 40)?;
+        check_ascii("firmware revision", self.firmware.as_deref(), 8)?;
         check_ranges(self)
     }
 }
@@ -209,6 +217,12 @@ fn check_ranges(options: &SubsystemOptions) -> Result<(), Error> {
         return Err(Error::Invalid(format!(
             "a subsystem can have from 1 to {MAX_NAMESPACES} namespaces, not {most}"
         )));
+    }
+    if let Some(oui) = options.ieee_oui.filter(|oui| oui >> 24 != 0) {
+        return Err(Error::Invalid(format!("the IEEE OUI {oui:#x} has more than 24 bits")));
+    }
+    if options.max_io_queues == Some(0) {
+        return Err(Error::Invalid("a controller needs at least 1 I/O queue, not 0".into()));
     }
     let fits = |ids: &&RangeInclusive<u16>| {
         !ids.is_empty()

@@ -102,6 +102,8 @@ pub(crate) struct State {
     pub keep_alive_ms: u32,
     /// What the host said in Host Behavior Support.
     pub extended_formats: bool,
+    /// Likewise: a completion may ask it to wait before it retries.
+    pub retry_delays: bool,
     pub events: Events,
     /// Newest first.
     pub errors: VecDeque<ErrorEntry>,
@@ -175,6 +177,10 @@ impl Controller {
         Registers { cap, vs: VERSION, cc: state.cc, csts: status, crto: READY_TIMEOUT }
     }
 
+    pub(crate) fn max_io_queues(&self) -> u16 {
+        self.port.driver.limits.io_queues.min(self.subsystem.max_io_queues)
+    }
+
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
@@ -216,7 +222,9 @@ impl Controller {
     pub(crate) fn reset(&self) {
         let mut state = self.state();
         (state.fatal, state.shutdown, state.granted_queues) = (false, Shutdown::None, None);
-        (state.events, state.extended_formats) = Default::default();
+        state.events = Events::default();
+        state.extended_formats = false;
+        state.retry_delays = false;
         self.write_through.store(false, Ordering::Relaxed);
     }
 }

@@ -7,12 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use longbus_wire::identify::nidt;
+use longbus_wire::log::{AnaGroup, AnaHeader};
 use uuid::Uuid;
 
 use super::claims::Claims;
 use super::departed::Departed;
-use super::{AnaStates, Controller, Namespace, lock};
-use crate::{Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
+use super::{AnaStates, Controller, Namespace, Port, lock};
+use crate::{DiscoveryFilter, Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
 
 /// Higher controller identifiers are reserved.
 pub(crate) const CONTROLLER_IDS: RangeInclusive<u16> = 1..=0xffef;
@@ -21,6 +22,11 @@ pub(crate) struct Subsystem {
     pub nqn: String,
     pub serial: String,
     pub model: String,
+    pub firmware: String,
+    pub ieee_oui: u32,
+    pub vendor_id: u16,
+    pub subsystem_vendor_id: u16,
+    pub max_io_queues: u16,
     pub max_namespaces: u32,
     pub ana_reporting: bool,
     pub fused: bool,
@@ -42,7 +48,11 @@ pub(crate) struct State {
     pub hosts: BTreeSet<String>,
     /// By host name.
     pub keys: BTreeMap<String, crate::HostKeys>,
+    /// Hosts that are refused whatever else holds, until their keys are set.
+    pub barred: BTreeSet<String>,
     pub allow_any_host: bool,
+    /// Only the discovery subsystem's is used.
+    pub discovery_filter: DiscoveryFilter,
     /// Each stays until its last queue has gone.
     pub controllers: BTreeMap<u16, Arc<Controller>>,
     pub departed: Departed,
@@ -67,6 +77,11 @@ impl Subsystem {
             nqn: nqn.to_owned(),
             serial: options.serial.clone().unwrap_or_else(derived_serial),
             model: options.model.clone().unwrap_or_else(|| "Longbus".to_owned()),
+            firmware: options.firmware.as_deref().unwrap_or(env!("CARGO_PKG_VERSION")).to_owned(),
+            ieee_oui: options.ieee_oui.unwrap_or_default(),
+            vendor_id: options.vendor_id.unwrap_or_default(),
+            subsystem_vendor_id: options.subsystem_vendor_id.unwrap_or_default(),
+            max_io_queues: options.max_io_queues.unwrap_or(u16::MAX),
             max_namespaces: options.max_namespaces.unwrap_or(MAX_NAMESPACES),
             ana_reporting: options.ana_reporting,
             fused: !options.disable_fused,
@@ -86,6 +101,18 @@ impl Subsystem {
 
     pub fn controllers(&self) -> Vec<Arc<Controller>> {
         self.state().controllers.values().cloned().collect()
+    }
+
+    /// How many namespaces it can have at once. With ANA, the largest log that Identify implies
+    /// has to fit in one transfer: Linux reads it so, and otherwise ignores the paths' states.
+    pub fn capacity(&self, max_transfer_bytes: u32) -> u32 {
+        const HEADER_BYTES: usize = size_of::<AnaHeader>();
+        const BYTES_EACH: usize = size_of::<AnaGroup>() + size_of::<u32>();
+        let fitting = (max_transfer_bytes as usize - HEADER_BYTES) / BYTES_EACH;
+        match u32::try_from(fitting) {
+            Ok(fitting) if self.ana_reporting => fitting.min(self.max_namespaces),
+            _ => self.max_namespaces,
+        }
     }
 
     pub fn check_identifier(&self, kind: &str, value: u32) -> Result<(), Error> {
@@ -121,8 +148,25 @@ impl Subsystem {
 }
 
 impl State {
-    pub fn admits(&self, host_nqn: &str) -> bool {
-        self.allow_any_host || self.hosts.contains(host_nqn)
+    /// Why a host may not use this subsystem through `port`, if it may not.
+    pub fn refusal(&self, host_nqn: &str, port: &Port) -> Option<&'static str> {
+        let keys = self.keys.get(host_nqn);
+        let has_tls = keys.is_some_and(|keys| keys.tls.is_some());
+        if self.barred.contains(host_nqn) {
+            Some("its keys cannot be used")
+        } else if !self.allow_any_host && !self.hosts.contains(host_nqn) {
+            Some("it is not on the allow-list")
+        } else if port.secure && !has_tls {
+            Some("it has no TLS key")
+        } else if !port.secure && has_tls && !self.needs_dhchap(host_nqn) {
+            Some("its only key is for TLS, which this listener does not use")
+        } else {
+            None
+        }
+    }
+
+    pub fn needs_dhchap(&self, host_nqn: &str) -> bool {
+        self.keys.get(host_nqn).is_some_and(|keys| keys.dhchap.is_some())
     }
 
     pub fn free_nsid(&self) -> u32 {
@@ -167,6 +211,7 @@ impl State {
 
 fn identifiers(namespace: &Namespace) -> impl Iterator<Item = (u8, u128)> {
     let eui64 = namespace.eui64.map(|bytes| (nidt::EUI64, u64::from_be_bytes(bytes).into()));
-    let nguid = (nidt::NGUID, u128::from_be_bytes(namespace.nguid));
-    [(nidt::UUID, namespace.uuid.as_u128()), nguid].into_iter().chain(eui64)
+    let nguid =
+        (namespace.nguid != [0; 16]).then(|| (nidt::NGUID, u128::from_be_bytes(namespace.nguid)));
+    [(nidt::UUID, namespace.uuid.as_u128())].into_iter().chain(nguid).chain(eui64)
 }

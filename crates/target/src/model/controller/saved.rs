@@ -64,6 +64,7 @@ impl Controller {
             granted_queues: saved.granted_queues,
             keep_alive_ms: saved.keep_alive_ms,
             extended_formats: saved.extended_formats,
+            retry_delays: false,
             errors: saved.errors.into_iter().map(|entry| transmute!(entry.into_array())).collect(),
             events: Events {
                 enabled: events.enabled,
