@@ -6,6 +6,7 @@ mod file_system;
 mod identity;
 mod image;
 mod locks;
+mod mount_guard;
 mod open;
 pub(crate) mod ring;
 mod storage;
@@ -13,6 +14,7 @@ mod syncs;
 mod transfer;
 mod uuids;
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
@@ -28,6 +30,7 @@ use rustix::time::{ClockId, Timespec, clock_gettime};
 use uuid::Uuid;
 
 pub use self::identity::Identity;
+use self::mount_guard::MountGuard;
 use self::open::Opened;
 pub use self::open::sector_bytes;
 use self::storage::{Medium, Storage};
@@ -66,6 +69,8 @@ impl Default for FileOptions {
 pub struct FileDisk {
     info: Info,
     identity: Identity,
+    /// It names the descriptor of `storage`, so it is dropped first.
+    _mount_guard: Option<MountGuard>,
     storage: Arc<Storage>,
     workers: Workers<Storage>,
     /// For writes to a cached file, which the kernel does one at a time. A ring would not do: it
@@ -119,14 +124,15 @@ impl FileDisk {
             |now| {
                 FileType::from_raw_mode(now.stx_mode.into()).is_file()
                     && (now.stx_nlink == 0
-                        || fs::read_link(self.rescue_path()).is_ok_and(is_hidden))
+                        || fs::read_link(descriptor_path("self", &self.storage.file))
+                            .is_ok_and(is_hidden))
             },
         )
     }
 
     /// A path from which other processes can copy the file, even once it has no name.
     pub fn rescue_path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", process::id(), self.storage.file.as_raw_fd()).into()
+        descriptor_path(process::id(), &self.storage.file)
     }
 
     /// The name of the image format that the contents look like: `qcow`, `qcow2`, `QED`, `VMDK`,
@@ -141,14 +147,20 @@ impl FileDisk {
         Ok(image::format_of(&peek(0)?, &peek(self.storage.size_bytes() - image::PROBE_BYTES)?))
     }
 
-    fn with(Opened { info, identity, storage }: Opened) -> Self {
+    fn with(Opened { info, identity, storage, exclusive }: Opened) -> Self {
         let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
         let is_file = storage.file.metadata().is_ok_and(|file| file.is_file());
         // Writes that wait for a sync do better side by side, where they share one.
         let is_serial = storage.medium == Medium::Cached && is_file && !storage.write_through;
         let writer = is_serial.then(Workers::serial);
-        Self { info, identity, storage: Arc::new(storage), workers, writer, flusher }
+        let _mount_guard = (info.read_only && !is_file && !exclusive)
+            .then(|| MountGuard::new(descriptor_path("self", &storage.file)));
+        Self { info, identity, _mount_guard, storage: Arc::new(storage), workers, writer, flusher }
     }
+}
+
+fn descriptor_path(process: impl Display, file: &File) -> PathBuf {
+    format!("/proc/{process}/fd/{}", file.as_raw_fd()).into()
 }
 
 /// What [`Backend::next_data`] gives for a disk of `size_bytes` that lies in `file`.

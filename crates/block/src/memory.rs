@@ -57,7 +57,8 @@ impl MemoryDisk {
     fn with(pages: Pages, block_bytes: u32) -> Self {
         let size_bytes = pages.memory.region().len() as u64;
         let mut info = Info::new("memory".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
-        info.physical_block_bytes = 4096;
+        info.minimum_io_bytes = 4096;
+        info.discard_granularity_bytes = 4096;
         (info.volatile_cache, info.byte_addressable) = (false, true);
         Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) }
     }
@@ -66,6 +67,10 @@ impl MemoryDisk {
 impl Backend for MemoryDisk {
     fn info(&self) -> Info {
         self.info.clone()
+    }
+
+    fn next_data(&self, offset_bytes: u64) -> Option<Range<u64>> {
+        crate::file::next_data(&self.pages.memory, offset_bytes, self.info.size_bytes)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -234,7 +239,7 @@ impl Blocking for Pages {
             }
             OpKind::Flush => {}
             OpKind::CompareAndWrite => return Err(Error::NotAtomic),
-            _ => self.discard(range)?,
+            OpKind::WriteZeroes | OpKind::Deallocate | OpKind::Discard => self.discard(range)?,
         }
         Ok(())
     }

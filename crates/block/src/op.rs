@@ -17,6 +17,10 @@ pub enum OpKind {
     WriteZeroes,
     /// Makes the range read as zeros, freeing its space where the storage can.
     Deallocate,
+    /// Frees what it can of the range's space, and writes nothing. Until they are written, its
+    /// blocks may hold anything. It is for backends that
+    /// [do not promise zeros](crate::Info::deallocate_reads_zeros).
+    Discard,
     /// Stores the second half of `data` if the range holds the first, atomically. It is for
     /// backends that [say that they have it](crate::Info::compare_and_write_boundary_bytes).
     CompareAndWrite,
@@ -55,7 +59,7 @@ impl Op {
 
     #[inline]
     pub(crate) fn is_zeroing(&self) -> bool {
-        matches!(self.kind, OpKind::WriteZeroes | OpKind::Deallocate)
+        matches!(self.kind, OpKind::WriteZeroes | OpKind::Deallocate | OpKind::Discard)
     }
 }
 

@@ -1,12 +1,15 @@
 //! What the kernel knows of a block device.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Statx;
+use rustix::io::Errno;
 
 const BLKROGET: libc::Ioctl = 0x125e;
+const BLKDISCARD: libc::Ioctl = 0x1277;
 const BLKIOMIN: libc::Ioctl = 0x1278;
 const BLKIOOPT: libc::Ioctl = 0x1279;
 const BLKALIGNOFF: libc::Ioctl = 0x127a;
@@ -74,4 +77,14 @@ pub(super) fn loop_inode(device: &File) -> Option<u64> {
     // SAFETY: this request writes one such structure, of 232 bytes, through the pointer.
     let result = unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64, &raw mut info) };
     (result == 0).then_some(info[1])
+}
+
+/// Tells the device that it need not keep these whole sectors.
+pub(super) fn discard(device: &File, range: &Range<u64>) -> rustix::io::Result<()> {
+    let extent = [range.start, range.end - range.start];
+    // SAFETY: this request reads two 64-bit numbers through the pointer.
+    match unsafe { libc::ioctl(device.as_raw_fd(), BLKDISCARD, &raw const extent) } {
+        0 => Ok(()),
+        _ => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
+    }
 }

@@ -26,6 +26,8 @@ pub(super) struct Opened {
     pub(super) info: Info,
     pub(super) identity: Identity,
     pub(super) storage: Storage,
+    /// It is known to be the exclusive user of its device.
+    pub(super) exclusive: bool,
 }
 
 /// The logical block size of the block device at `path`, or `None` if that is no block device.
@@ -48,7 +50,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<Opened, OpenErr
         let cause = "it is neither a regular file nor a block device";
         return Err(opening.refuse(ErrorKind::InvalidInput, cause, "name a disk image or a disk"));
     }
-    let file = opening.open_locked()?;
+    let (file, exclusive) = opening.open_locked()?;
     let size_bytes = fs::seek(&file, SeekFrom::End(0)).map_err(|error| opening.failed(error))?;
     check_geometry(path.display(), size_bytes, options.block_bytes)
         .map_err(|error| opening.refuse_image(&file).unwrap_or(error))?;
@@ -61,7 +63,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<Opened, OpenErr
     if opening.is_device {
         let _ = fs::fadvise(&opened.storage.file, 0, None, Advice::DontNeed);
     }
-    Ok(opened)
+    Ok(Opened { exclusive, ..opened })
 }
 
 /// The file is open and locked already, and may have lost its name.
@@ -85,7 +87,8 @@ struct Opening<'a> {
 }
 
 impl Opening<'_> {
-    fn open_locked(&self) -> Result<File, OpenError> {
+    /// Also tells whether the file is the exclusive user of a device.
+    fn open_locked(&self) -> Result<(File, bool), OpenError> {
         let writable = !self.options.read_only;
         let open = |flags| {
             let file =
@@ -93,19 +96,19 @@ impl Opening<'_> {
             file.map_err(|error| self.failed(error))
         };
         // The kernel gives a device to one exclusive user, and counts a mount as one.
-        let file = match open(if self.is_device { libc::O_EXCL } else { 0 }) {
-            // One reader is that user for them all.
+        let (file, exclusive) = match open(if self.is_device { libc::O_EXCL } else { 0 }) {
+            // One reader is that user for them all: see `MountGuard`.
             Err(busy) if !writable && busy.kind() == ErrorKind::ResourceBusy => {
-                open(0).ok().filter(locks::has_other_reader).ok_or(busy)?
+                (open(0).ok().filter(locks::has_other_reader).ok_or(busy)?, false)
             }
-            result => result?,
+            result => (result?, self.is_device),
         };
         if self.is_device && writable && device::is_write_protected(&file) {
             return Err(self.failed(Errno::ROFS));
         }
         let lock = if writable { locks::lock_for_writing } else { locks::lock_for_reading };
         match lock(&file) {
-            Ok(()) => Ok(file),
+            Ok(()) => Ok((file, exclusive)),
             Err(Refusal::Locked) => {
                 let cause = "it is locked by another export or program";
                 let remedy = "stop that one, or make both read-only";
@@ -190,7 +193,7 @@ impl Opening<'_> {
         let identity = Identity::of(&file, &status, size_bytes);
         let storage =
             Storage::new(file, self.is_device, medium, alignment, size_bytes, self.options);
-        Ok(Opened { info, identity, storage })
+        Ok(Opened { info, identity, storage, exclusive: false })
     }
 
     /// Fills in the sizes that suit the storage.

@@ -12,7 +12,7 @@ use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
 use super::claims::Claims;
 use super::syncs::Syncs;
-use super::{locks, transfer};
+use super::{device, locks, transfer};
 use crate::open_error::check_growth;
 use crate::workers::Blocking;
 use crate::{Error, FileOptions, Op, OpKind};
@@ -266,6 +266,27 @@ impl Storage {
         self.measure()
     }
 
+    fn discard(&self, op: &Op) -> Result<(), Error> {
+        let mut unit = u64::from(self.alignment.zeroing_bytes);
+        if self.is_device && !self.is_direct() {
+            // The kernel zeroes part of a cached page, which would change back when it is evicted.
+            unit = unit.max(rustix::param::page_size() as u64);
+        }
+        let (range, hole) = (range_of(op), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        let inner = range.start.next_multiple_of(unit)..range.end - range.end % unit;
+        if inner.is_empty() {
+            return Ok(());
+        }
+        let result = retry_on_intr(|| match self.is_device {
+            true => device::discard(&self.file, &inner),
+            false => fs::fallocate(&self.file, hole, inner.start, inner.end - inner.start),
+        });
+        match result {
+            Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+            _ => result.map_err(from_errno),
+        }
+    }
+
     fn zero(&self, op: &Op) -> Result<(), Error> {
         let (free, keep) = (FallocateFlags::PUNCH_HOLE, FallocateFlags::ZERO_RANGE);
         let modes = if op.kind == OpKind::Deallocate { [free, keep] } else { [keep, free] };
@@ -395,6 +416,7 @@ impl Blocking for Storage {
             OpKind::Flush => self.flush(),
             OpKind::CompareAndWrite => Err(Error::NotAtomic),
             OpKind::WriteZeroes | OpKind::Deallocate => self.zero(op),
+            OpKind::Discard => self.discard(op),
         };
         if claims.is_some() {
             self.release(op);

@@ -1,5 +1,9 @@
-//! Every kind of disk. Only the tests in `root` need privileges.
+//! Every kind of disk. Only the tests that are marked so need privileges.
 
+mod contents;
+mod devices;
+mod direct;
+mod names;
 mod rig;
 mod root;
 
@@ -26,7 +30,7 @@ fn image(parent: &str, size_bytes: u64) -> (TempDir, PathBuf) {
 
 /// Runs `check` on a new file for each way that files are reached.
 fn on_each_file(size_bytes: u64, check: impl Fn(&Path, &str)) {
-    for (parent, options) in [(IN_MEMORY, ""), (ON_DISK, ""), (ON_DISK, "direct")] {
+    for (parent, options) in [(IN_MEMORY, ""), (ON_DISK, "cached"), (ON_DISK, "")] {
         println!("in {parent}, with options {options:?}");
         check(&image(parent, size_bytes).1, options);
     }
@@ -136,6 +140,7 @@ fn a_read_only_file_refuses_every_change() {
         assert_ne!(rig.channel.write_now(0, &[1; 512]), Some(Ok(())));
         assert_eq!(rig.order(OpKind::WriteZeroes, 0, 4096), Err(Error::ReadOnly));
         assert_eq!(rig.order(OpKind::Deallocate, 0, 4096), Err(Error::ReadOnly));
+        assert_eq!(rig.order(OpKind::Discard, 0, 4096), Err(Error::ReadOnly));
         assert_eq!((rig.flush(), rig.read(0, 8192)), (Ok(()), Ok(vec![5; 8192])));
     });
 }
@@ -151,6 +156,8 @@ fn deallocating_frees_space() {
         assert!(used() >= 8 * MIB);
         rig.order(OpKind::Deallocate, 0, 6 * MIB).and_then(|()| rig.flush()).unwrap();
         assert!(used() < 3 * MIB);
+        rig.order(OpKind::Discard, 6 * MIB, 2 * MIB).and_then(|()| rig.flush()).unwrap();
+        assert!(used() < MIB);
         assert_eq!(path.metadata().unwrap().len(), 8 * MIB);
     });
 }

@@ -21,13 +21,28 @@ pub fn create(path: &Path, size_bytes: u64) {
     File::create(path).unwrap().set_len(size_bytes).unwrap();
 }
 
-/// Opens a file with options as on the command line, such as `"ro,direct"`.
-pub fn open(path: &Path, words: &str) -> Result<Arc<dyn Backend>, OpenError> {
+/// Options as on the command line, such as `"ro,cached"`.
+pub fn options(words: &str) -> FileOptions {
     let mut options = FileOptions::default();
-    options.read_only = words.contains("ro");
-    options.direct = words.contains("direct");
-    options.block_bytes = if words.contains("block=4096") { 4096 } else { 512 };
-    Ok(Arc::new(FileDisk::open(path, &options)?))
+    for word in words.split(',').filter(|word| !word.is_empty()) {
+        match word {
+            "ro" => options.read_only = true,
+            "cached" => options.direct = false,
+            "write_cache=off" => options.write_cache = false,
+            "block=512" => options.block_bytes = 512,
+            "block=4096" => options.block_bytes = 4096,
+            _ => panic!("{word} is no option"),
+        }
+    }
+    options
+}
+
+pub fn open_file(path: &Path, words: &str) -> FileDisk {
+    FileDisk::open(path, &options(words)).unwrap()
+}
+
+pub fn open(path: &Path, words: &str) -> Result<Arc<dyn Backend>, OpenError> {
+    Ok(Arc::new(FileDisk::open(path, &options(words))?))
 }
 
 pub struct Rig {
@@ -183,4 +198,37 @@ pub fn check_racing_neighbours(disk: &Arc<dyn Backend>) {
         });
         assert!(read.chunks(4096).all(|page| page[512..] == [100 + round; 3584]));
     }
+}
+
+/// Four threads rewrite every fourth record of 520 bytes, as blocks with protection information
+/// lie, and read back theirs while the neighbours in the same sectors change.
+pub fn check_racing_records(disk: &Arc<dyn Backend>) {
+    const LEN: usize = 520;
+    const RECORDS: u8 = 64;
+    assert!(disk.info().byte_addressable);
+    let offset = |record: u8| u64::from(record) * LEN as u64;
+    Rig::new(disk).read(0, LEN).unwrap();
+    thread::scope(|scope| {
+        for thread in 0..4 {
+            scope.spawn(move || {
+                let (mut rig, own) = (Rig::new(disk), (thread..RECORDS).step_by(4));
+                for round in 1..=20 {
+                    let bytes =
+                        |record: u8| [if record % 5 == 0 { 0 } else { round + record }; LEN];
+                    let change = |record| match record % 5 {
+                        0 => Op::new(0, OpKind::Deallocate, offset(record), 520, Buffers::new()),
+                        _ => rig.op(OpKind::Write, offset(record), &bytes(record)),
+                    };
+                    let changes = own.clone().map(change).collect();
+                    assert!(rig.run_all(changes).iter().all(Result::is_ok));
+                    for record in own.clone() {
+                        assert!(
+                            rig.read(offset(record), LEN).unwrap() == bytes(record),
+                            "{record}"
+                        );
+                    }
+                }
+            });
+        }
+    });
 }

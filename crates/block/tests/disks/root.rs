@@ -5,7 +5,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread;
@@ -14,10 +14,12 @@ use std::time::{Duration, Instant};
 use longbus_block::{Error, OpKind};
 use tempfile::TempDir;
 
-use crate::rig::{MIB, Rig, check_against_model, check_racing_neighbours, create, open};
+use crate::rig::{
+    MIB, Rig, check_against_model, check_racing_neighbours, check_racing_records, create, open,
+};
 use crate::{IN_MEMORY, ON_DISK, image, memory};
 
-fn run(words: &str, paths: &[&Path]) -> String {
+pub fn run(words: &str, paths: &[&Path]) -> String {
     let mut words = words.split(' ').map(OsStr::new).chain(paths.iter().map(|path| path.as_ref()));
     let mut command = Command::new(words.next().unwrap());
     let output = command.args(words).output().unwrap();
@@ -26,7 +28,7 @@ fn run(words: &str, paths: &[&Path]) -> String {
 }
 
 /// Runs a command on a path when dropped.
-struct Undo(&'static str, PathBuf);
+pub struct Undo(pub &'static str, pub PathBuf);
 
 impl Drop for Undo {
     fn drop(&mut self) {
@@ -34,31 +36,31 @@ impl Drop for Undo {
     }
 }
 
-fn attach(backing: &Path, options: &str) -> Undo {
+pub fn attach(backing: &Path, options: &str) -> Undo {
     Undo("losetup --detach", run(&format!("losetup --find --show {options}"), &[backing]).into())
 }
 
 /// A mount on a new directory.
-struct Mount(Undo, TempDir);
+pub struct Mount(pub Undo, pub TempDir);
 
 impl Mount {
-    fn new(options: &str, source: &Path) -> Self {
+    pub fn new(options: &str, source: &Path) -> Self {
         let directory = TempDir::new().unwrap();
         run(&format!("mount {options}"), &[source, directory.path()]);
         Self(Undo("umount --lazy", directory.path().to_owned()), directory)
     }
 
-    fn tmpfs(mebibytes: u32) -> Self {
+    pub fn tmpfs(mebibytes: u32) -> Self {
         Self::new(&format!("-t tmpfs -o size={mebibytes}m"), Path::new("none"))
     }
 
     /// A new file system on `device`.
-    fn format(kind: &str, device: &Undo) -> Self {
+    pub fn format(kind: &str, device: &Undo) -> Self {
         run(&format!("mkfs.{kind} -q"), &[&device.1]);
         Self::new(&format!("-t {kind}"), &device.1)
     }
 
-    fn create(&self, size_bytes: u64) -> PathBuf {
+    pub fn create(&self, size_bytes: u64) -> PathBuf {
         let path = self.1.path().join("disk.img");
         create(&path, size_bytes);
         path
@@ -69,7 +71,7 @@ impl Mount {
 #[ignore = "needs root"]
 fn a_device_with_any_sector_size_serves_any_block_size() {
     for sector in [512, 4096] {
-        for options in ["", "direct", "direct,block=4096"] {
+        for options in ["cached", "", "block=4096"] {
             let (_directory, backing) = image(IN_MEMORY, 2 * MIB);
             let device = attach(&backing, &format!("--sector-size {sector}"));
             let disk = open(&device.1, options).unwrap();
@@ -89,6 +91,7 @@ fn a_device_with_any_sector_size_serves_any_block_size() {
             if info.block_bytes == 512 {
                 check_racing_neighbours(&disk);
             }
+            check_racing_records(&disk);
         }
     }
 }
@@ -100,25 +103,43 @@ fn a_direct_file_over_4096_byte_sectors_serves_512_byte_blocks() {
         let (_directory, backing) = image(IN_MEMORY, 320 * MIB);
         let device = attach(&backing, "--sector-size 4096");
         let mount = Mount::format(kind, &device);
-        let refusal = open(&mount.create(MIB + 512), "direct").unwrap_err().to_string();
-        assert!(
-            refusal.contains("whole number of 4096-byte sectors; make it 1052672"),
-            "{refusal}"
-        );
+        let ragged = open(&mount.create(MIB + 512), "").unwrap();
+        assert!(ragged.info().page_cache);
+        check_against_model(&ragged);
+        drop(ragged);
 
         let path = mount.create(2 * MIB);
-        let disk = open(&path, "direct").unwrap();
+        let disk = open(&path, "").unwrap();
+        assert!(!disk.info().page_cache);
         assert_eq!((disk.info().block_bytes, disk.info().minimum_io_bytes), (512, 4096));
         assert!(check_against_model(&disk) == fs::read(&path).unwrap());
         check_racing_neighbours(&disk);
+        check_racing_records(&disk);
+
+        // It grows to end within a sector, under load.
+        thread::scope(|scope| {
+            scope.spawn(|| check_racing_neighbours(&disk));
+            run("truncate --size +512", &[&path]);
+            disk.rescan(None).unwrap();
+        });
+        assert_eq!((disk.info().size_bytes, disk.info().page_cache), (2 * MIB + 512, true));
+        let mut rig = Rig::new(&disk);
+        rig.write(2 * MIB - 512, &[9; 1024]).unwrap();
+        assert_eq!(rig.read(2 * MIB, 512).unwrap(), [9; 512]);
+        assert_eq!(fs::read(&path).unwrap()[(2 << 20) - 512..], [9; 1024]);
     }
 }
 
 #[test]
 #[ignore = "needs root"]
-fn a_file_system_without_holes_is_zeroed_by_writing() {
+fn a_file_system_without_holes_is_zeroed_by_writing_but_not_for_a_hint() {
     let mount = Mount::new("-t ramfs", Path::new("none"));
-    check_against_model(&open(&mount.create(MIB), "").unwrap());
+    let disk = open(&mount.create(MIB), "").unwrap();
+    let mut rig = Rig::new(&disk);
+    assert!(!disk.info().deallocate_reads_zeros);
+    rig.order(OpKind::Discard, 0, MIB).unwrap();
+    assert_eq!(mount.1.path().join("disk.img").metadata().unwrap().blocks(), 0);
+    check_against_model(&disk);
 }
 
 #[test]
@@ -134,8 +155,17 @@ fn a_device_that_is_mounted_or_served_is_refused() {
     let writer = open(&device.1, "").unwrap();
     assert_eq!([refusal("").kind(), refusal("ro").kind()], [ErrorKind::ResourceBusy; 2]);
     drop(writer);
-    let _readers = [open(&device.1, "ro").unwrap(), open(&device.1, "ro").unwrap()];
+    let [first, _second] = [(); 2].map(|()| open(&device.1, "ro").unwrap());
     assert_eq!(refusal("").kind(), ErrorKind::ResourceBusy);
+    // This is what mounting does.
+    let claim = || fs::File::options().read(true).custom_flags(libc::O_EXCL).open(&device.1);
+    assert!(claim().is_err());
+    drop(first);
+    let started = Instant::now();
+    while claim().is_ok() {
+        assert!(started.elapsed() < Duration::from_secs(60), "the second reader took no claim");
+        thread::sleep(Duration::from_millis(50));
+    }
 
     let protected = attach(&backing, "--read-only");
     assert_eq!(open(&protected.1, "").unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);
@@ -157,7 +187,7 @@ fn a_full_file_system_gives_no_space_until_some_is_freed() {
     let (_directory, backing) = image(IN_MEMORY, 8 * MIB);
     let device = attach(&backing, "--sector-size 512");
     let (tmpfs, ext4) = (Mount::tmpfs(4), Mount::format("ext4", &device));
-    for (mount, options) in [(&tmpfs, ""), (&ext4, ""), (&ext4, "direct")] {
+    for (mount, options) in [(&tmpfs, ""), (&ext4, "cached"), (&ext4, "")] {
         let mut rig = Rig::new(&open(&mount.create(64 * MIB), options).unwrap());
         // The size is odd so that the write which fills the disk is first a short one.
         let piece = vec![1; 300 << 10];
@@ -178,11 +208,24 @@ fn a_full_file_system_gives_no_space_until_some_is_freed() {
 fn after_a_failed_sync_no_flush_succeeds() {
     let mount = Mount::tmpfs(1);
     let device = attach(&mount.create(8 * MIB), "--sector-size 512");
-    let mut direct = Rig::new(&open(&device.1, "direct").unwrap());
+    let mut direct = Rig::new(&open(&device.1, "").unwrap());
     assert!(direct.write(0, &vec![1; 4 << 20]).is_err());
     drop(direct);
 
-    let disk = open(&device.1, "").unwrap();
+    for options in ["write_cache=off", "write_cache=off,cached"] {
+        let mount = Mount::tmpfs(1);
+        let device = attach(&mount.create(8 * MIB), "--sector-size 512");
+        let disk = open(&device.1, options).unwrap();
+        let mut rig = Rig::new(&disk);
+        let error = rig.write(0, &vec![1; 4 << 20]).unwrap_err();
+        run("mount -o remount,size=16m", &[&mount.0.1]);
+        // A direct write that finds no room has lost nothing else.
+        let is_final = error != Error::NoSpace || disk.info().page_cache;
+        let expected = is_final.then_some(Error::SyncFailed);
+        assert_eq!((rig.write(0, &[3; 4096]).err(), disk.info().fault), (expected, expected));
+    }
+
+    let disk = open(&device.1, "cached").unwrap();
     Rig::new(&disk).write(4 * MIB, &vec![2; 1 << 20]).unwrap();
     thread::scope(|scope| {
         for _ in 0..8 {
@@ -204,7 +247,7 @@ fn a_stalled_disk_holds_up_no_other() {
     let path = mount.create(4 * MIB);
     // A loop device stalls for as long as the file system under it is frozen.
     let above = attach(&path, "--sector-size 512");
-    for (stalled, options) in [(&path, ""), (&above.1, "direct")] {
+    for (stalled, options) in [(&path, "cached"), (&path, ""), (&above.1, "")] {
         let mut rig = Rig::new(&open(stalled, options).unwrap());
         run("fsfreeze --freeze", &[&mount.0.1]);
         let thaw = Undo("fsfreeze --unfreeze", mount.0.1.clone());
@@ -216,7 +259,7 @@ fn a_stalled_disk_holds_up_no_other() {
         assert_eq!(refused, Some(256));
         rig.wait_for(0);
 
-        for options in ["", "direct"] {
+        for options in ["cached", ""] {
             let (_directory, other) = image(ON_DISK, MIB);
             let other = open(&other, options).unwrap().open(&mut rig.io).unwrap();
             let own = std::mem::replace(&mut rig.channel, other);

@@ -197,11 +197,17 @@ impl Core {
                     let bytes = |index| view.locate_range(&slot.data, index).map(|(_, len)| len);
                     slot.disk_bytes = (0..count).map(bytes).sum::<Result<_, _>>()?;
                 }
+                let kind = match view.namespace.info.deallocate_reads_zeros {
+                    true => OpKind::Deallocate,
+                    // It is only a hint, and a discard would spoil protection information.
+                    false if view.namespace.protection.is_some() => return Ok(None),
+                    false => OpKind::Discard,
+                };
                 for index in done..count {
                     let (offset_bytes, len_bytes) = view.locate_range(&slot.data, index)?;
                     if len_bytes > 0 {
                         slot.step = Step::Deallocate(index);
-                        return Ok(Some((OpKind::Deallocate, offset_bytes, len_bytes)));
+                        return Ok(Some((kind, offset_bytes, len_bytes)));
                     }
                 }
                 slot.step = Step::Flush;

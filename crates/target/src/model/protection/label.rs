@@ -48,6 +48,7 @@ impl Protection {
         let start = u64::from(LABEL_BYTES);
         if !info.deallocate_reads_zeros && info.discard_granularity_bytes > 0 {
             // Zeros would fill a thin volume, so they are written only where a discard leaves none.
+            disk.change(OpKind::Discard, start..info.size_bytes)?;
             for piece in extents(&**backend, start).flat_map(pieces) {
                 if !disk.read(piece.clone(), is_zero)? {
                     disk.change(OpKind::WriteZeroes, piece)?;
