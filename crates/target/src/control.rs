@@ -1,6 +1,7 @@
 //! The control side: starting, stopping and changing a target.
 
 mod blocking;
+mod change;
 mod handover;
 mod namespaces;
 mod ports;
@@ -15,7 +16,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use longbus_block::OpKind;
+use longbus_block::{Backend, Info, OpKind};
 use longbus_memory::Pool;
 use longbus_reactor::{Reactor, mailbox};
 use longbus_wire::fabrics::DISCOVERY_NQN;
@@ -198,8 +199,12 @@ fn pin(cpu: usize) -> Result<CpuSet, Error> {
 
 /// Flushes a namespace from the calling thread, and waits for it.
 fn flush(namespace: &Namespace) -> Result<(), Error> {
-    if !namespace.info.volatile_cache || namespace.info.read_only {
+    flush_disk(&namespace.backend, &namespace.info)
+}
+
+fn flush_disk(backend: &Arc<dyn Backend>, info: &Info) -> Result<(), Error> {
+    if !info.volatile_cache || info.read_only {
         return Ok(());
     }
-    Blocking::open(&namespace.backend)?.run(OpKind::Flush, &[]).map(drop)
+    Blocking::open(backend)?.run(OpKind::Flush, &[]).map(drop)
 }

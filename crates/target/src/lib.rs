@@ -22,6 +22,7 @@
 
 #![forbid(unsafe_code)]
 
+mod absent;
 mod admin;
 mod control;
 mod error;
@@ -33,12 +34,13 @@ mod options;
 mod status;
 pub mod transport;
 
+pub use absent::AbsentDisk;
 pub use control::{Paused, Target};
 pub use error::Error;
 pub use group::{Call, Handler, Handlers, PollGroup, Statistics};
 pub use keys::HostKeys;
 pub use longbus_auth as auth;
 pub use model::protection::Protection;
-pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits};
+pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits, Retained};
 pub use options::{DiscoveryFilter, MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
 pub use status::{ControllerStatus, NamespaceStatus, QueueStatus, SubsystemStatus};

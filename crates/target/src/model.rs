@@ -12,6 +12,7 @@ mod locks;
 mod namespace;
 pub(crate) mod protection;
 pub(crate) mod reservation;
+mod retained;
 mod rights;
 mod served;
 mod subsystem;
@@ -34,7 +35,9 @@ pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, S
 pub(crate) use self::counters::{Class, Counters};
 pub use self::counters::{CommandTotals, IoTotals};
 pub(crate) use self::locks::RangeLocks;
-pub(crate) use self::namespace::{Namespace, Policy};
+pub(crate) use self::namespace::{Gate, Namespace, Policy};
+pub use self::retained::Retained;
+pub(crate) use self::retained::{GroupCounters, Lineage};
 pub(crate) use self::rights::{Need, Rights};
 pub(crate) use self::served::{Place, Served};
 pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};

@@ -43,7 +43,7 @@ pub struct NamespaceStatus {
     pub nsid: u32,
     /// Its UUID.
     pub uuid: Uuid,
-    /// Its NGUID.
+    /// Its NGUID, or zeros if it has none.
     pub nguid: [u8; 16],
     /// Its EUI-64, if it was given one.
     pub eui64: Option<[u8; 8]>,
@@ -51,7 +51,7 @@ pub struct NamespaceStatus {
     pub ana_group: u32,
     /// Its disk, at the size that hosts see.
     pub disk: Info,
-    /// Whether its storage can be reached.
+    /// Whether its storage is there and can be reached.
     pub reachable: bool,
     /// The limits on it.
     pub limits: RateLimits,

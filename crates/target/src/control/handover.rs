@@ -218,11 +218,17 @@ impl Subsystem {
             notices.extend(resized.then_some(Notice::Namespace(nsid)));
             old.io.inspect(|io| namespace.counters[0].start_from(io));
             namespace.policy().reservations.catch_up(old.reservations);
+            namespace.share_reservations();
         }
         state.last_controller_id = saved.last_controller_id.min(*self.controller_ids.end());
         state.ana_changes = saved.ana_changes.wrapping_add((!notices.is_empty()).into());
         for (id, one) in saved.controllers {
-            let controller = Controller::restore(id, self.clone(), port(ports, one.port)?, one);
+            let port = port(ports, one.port)?;
+            // Its queues are left to be closed.
+            if state.refusal(&one.host_nqn, &port).is_some() {
+                continue;
+            }
+            let controller = Controller::restore(id, self.clone(), port, one);
             for &notice in &notices {
                 let hidden = matches!(notice, Notice::Namespace(nsid)
                     if !state.namespaces[&nsid].is_visible_to(&controller.host_nqn));

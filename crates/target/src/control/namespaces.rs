@@ -1,17 +1,15 @@
 //! Control calls about namespaces.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
 use super::subsystems::{check_name, vetoed};
 use crate::model::reservation::{Keeper, Reservations};
-use crate::model::{
-    Counters, Namespace, Notice, Place, Policy, RangeLocks, Served, Throttle, lock,
-};
-use crate::{Error, NamespaceOptions, RateLimits, Target};
+use crate::model::{Config, Lineage, Namespace, Notice, Place, Policy, Served, Throttle, lock};
+use crate::{AbsentDisk, Error, NamespaceOptions, RateLimits, Retained, Target};
 
 impl Target {
     /// Serves `backend` in a subsystem, and returns its namespace identifier.
@@ -21,91 +19,72 @@ impl Target {
         backend: Arc<dyn Backend>,
         options: &NamespaceOptions,
     ) -> Result<u32, Error> {
-        let info = backend.info();
-        let uuid = options.uuid.unwrap_or(info.uuid);
-        let (nguid, eui64) = (options.nguid.unwrap_or(uuid.into_bytes()), options.eui64);
-        check_geometry(&info)?;
-        if uuid.is_nil() || nguid == [0; 16] || eui64 == Some([0; 8]) {
-            return Err(Error::Invalid(
-                "a namespace's UUID, NGUID and EUI-64 must not be zero".into(),
-            ));
-        }
-        if let Some(protection) = options.protection {
-            if !options.handlers.is_empty() {
-                return Err(Error::Invalid(
-                    "a namespace cannot have both handlers and protection information".into(),
-                ));
-            }
-            self.subsystem(nqn)?;
-            protection.label(&backend, &info)?;
-        }
+        let draft = Draft::new(backend, options)?;
+        self.subsystem(nqn)?;
+        draft.check_label()?;
         let place = Arc::<Mutex<Place>>::default();
         let mut being_added = lock(&place);
-        backend.sharing().inspect(|sharing| sharing.watch(Place::watcher(place.clone())));
-        let (keeper, reservations) = open_reservations(&*backend, options, uuid)?;
+        draft.backend.sharing().inspect(|sharing| sharing.watch(Place::watcher(place.clone())));
+        let uuid = draft.uuid;
+        let earlier = options.retained.as_ref().map(|it| &*it.0).filter(|it| it.uuid == uuid);
+        let reservations = draft.open_reservations(earlier.map(Lineage::reservations))?;
+        let lineage = Arc::new(Lineage::new(uuid, self.shared.groups.len(), earlier));
         let config = lock(&self.shared.config);
         let subsystem = config.subsystem(nqn)?;
         let mut state = subsystem.state();
         let nsid = options.nsid.unwrap_or_else(|| state.free_nsid());
-        let ana_group = options.ana_group.unwrap_or(nsid);
+        let namespace = Arc::new(draft.finish(nsid, reservations, lineage, Arc::default()));
+        let group = namespace.ana_group;
         subsystem.check_identifier("namespace identifier", nsid)?;
-        subsystem.check_identifier("ANA group", ana_group)?;
+        subsystem.check_identifier("ANA group", group)?;
         if state.namespaces.contains_key(&nsid) {
             return Err(Error::Exists(format!("namespace {nsid} in {nqn:?}")));
         }
-        let namespace = Namespace {
-            nsid,
-            uuid,
-            nguid,
-            eui64,
-            ana_group,
-            protection: options.protection,
-            handlers: options.handlers.clone(),
-            backend,
-            size_bytes: info.size_bytes.into(),
-            info,
-            orphans: 0.into(),
-            locks: RangeLocks::default(),
-            reservations: keeper,
-            counters: self.shared.groups.iter().map(|_| Counters::default()).collect(),
-            throttle: Throttle::default(),
-            policy: Policy {
-                hosts: options.hosts.clone(),
-                removed: false,
-                reservations,
-                coming: None,
-            }
-            .into(),
-        };
         if state.has_identifier_of(&namespace) {
             return Err(Error::Exists(format!(
                 "namespace with the UUID, NGUID or EUI-64 of {uuid} in {nqn:?}; give each its own"
             )));
         }
-        for driver in config.transports.values() {
-            driver.transport.check_namespace(nqn, nsid, &namespace.info).map_err(vetoed(driver))?;
-        }
-        let namespace = Arc::new(namespace);
+        config.check_namespace(nqn, nsid, &namespace.info)?;
+        namespace.share_reservations();
         state.insert_namespace(namespace.clone());
+        state.unreachable.extend(namespace.is_absent().then_some((group, nsid)));
+        let troubled = state.unreachable.iter().any(|&(of, _)| of == group);
         subsystem.review_claims(&mut state);
         drop((state, config));
         let served = Served { shared: self.shared.clone(), subsystem, namespace };
         *being_added = Place::of(&served);
         drop(being_added);
         served.announce();
+        // No command is judged otherwise for it, so there is no poll group to wait for.
+        if troubled && served.subsystem.ana_reporting {
+            self.shared.announce(&served.subsystem, Notice::Ana, |_| true);
+        }
         Ok(nsid)
     }
 
     /// Removes a namespace, and flushes its disk. Commands that have not reached it fail.
     pub fn remove_namespace(&self, nqn: &str, nsid: u32) -> Result<(), Error> {
         let subsystem = self.subsystem(nqn)?;
-        let namespace = subsystem.state().remove_namespace(nsid);
-        let namespace = namespace.ok_or_else(|| no_namespace(nqn, nsid))?;
-        subsystem.review_claims(&mut subsystem.state());
+        let mut state = subsystem.state();
+        let group = state.namespaces.get(&nsid).map(|namespace| namespace.ana_group);
+        let troubled = state.unreachable.iter().any(|&(of, _)| Some(of) == group);
+        let namespace = state.remove_namespace(nsid).ok_or_else(|| no_namespace(nqn, nsid))?;
+        subsystem.review_claims(&mut state);
+        drop(state);
         let served = Served { shared: self.shared.clone(), subsystem, namespace };
         served.announce();
+        if troubled {
+            served.announce_paths(group.as_slice());
+        }
         self.retire(nqn, vec![served.namespace]);
         Ok(())
+    }
+
+    /// A handle on a namespace's reservations and counters. Given as
+    /// [`NamespaceOptions::retained`], it carries them over a removal.
+    pub fn retain_namespace(&self, nqn: &str, nsid: u32) -> Result<Retained, Error> {
+        self.served(nqn, nsid).map(|served| Retained(served.namespace.lineage.clone()))
     }
 
     /// Takes a namespace's size from its backend again, tells hosts of a change, and returns it.
@@ -137,7 +116,7 @@ impl Target {
             namespace.policy().hosts.as_mut().map(|old| std::mem::replace(old, hosts.clone()));
         let old = old.ok_or_else(|| {
             Error::Invalid(format!(
-                "every host sees namespace {nsid} of {nqn:?}; add it again with a list of hosts"
+                "every host sees namespace {nsid} of {nqn:?}; change it to have a list of hosts"
             ))
         })?;
         subsystem.state().ana_changes += 1;
@@ -154,7 +133,7 @@ impl Target {
         self.served(nqn, nsid).map(|served| served.set_reachable(reachable))
     }
 
-    fn served(&self, nqn: &str, nsid: u32) -> Result<Served, Error> {
+    pub(super) fn served(&self, nqn: &str, nsid: u32) -> Result<Served, Error> {
         let subsystem = self.subsystem(nqn)?;
         let namespace = subsystem.namespace(nsid).ok_or_else(|| no_namespace(nqn, nsid))?;
         Ok(Served { shared: self.shared.clone(), subsystem, namespace })
@@ -165,6 +144,7 @@ impl Target {
         namespaces.iter().for_each(|namespace| namespace.policy().removed = true);
         self.shared.refresh(&namespaces);
         for namespace in namespaces {
+            namespace.reservations.iter().for_each(|keeper| keeper.close());
             if let Err(error) = super::flush(&namespace) {
                 tracing::error!("{error}");
             }
@@ -175,21 +155,102 @@ impl Target {
     }
 }
 
-fn open_reservations(
-    backend: &dyn Backend,
-    options: &NamespaceOptions,
-    uuid: Uuid,
-) -> Result<(Option<Arc<Keeper>>, Reservations), Error> {
-    if options.disable_reservations {
-        return Ok((None, Reservations::new(uuid)));
+impl Config {
+    /// Lets every transport veto a disk.
+    pub(super) fn check_namespace(&self, nqn: &str, nsid: u32, disk: &Info) -> Result<(), Error> {
+        self.transports.values().try_for_each(|driver| {
+            driver.transport.check_namespace(nqn, nsid, disk).map_err(vetoed(driver))
+        })
     }
-    let action = format!("read the reservations of {}", backend.info().description);
-    let (keeper, reservations) = Keeper::open(backend, options.reservation_record.clone(), uuid)
-        .map_err(Error::system(&action))?;
-    Ok((Some(Arc::new(keeper)), reservations))
 }
 
-fn no_namespace(nqn: &str, nsid: u32) -> Error {
+/// A namespace in the making, whose options have been checked.
+pub(super) struct Draft<'a> {
+    pub backend: Arc<dyn Backend>,
+    pub info: Info,
+    pub options: &'a NamespaceOptions,
+    pub uuid: Uuid,
+    pub nguid: [u8; 16],
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(backend: Arc<dyn Backend>, options: &'a NamespaceOptions) -> Result<Self, Error> {
+        let info = backend.info();
+        let uuid = options.uuid.unwrap_or(info.uuid);
+        check_geometry(&info)?;
+        if uuid.is_nil() || options.eui64 == Some([0; 8]) {
+            return Err(Error::Invalid("a namespace's UUID and EUI-64 must not be zero".into()));
+        }
+        if options.protection.is_some() && !options.handlers.is_empty() {
+            return Err(Error::Invalid(
+                "a namespace cannot have both handlers and protection information".into(),
+            ));
+        }
+        Ok(Self { backend, info, options, uuid, nguid: options.nguid.unwrap_or(uuid.into_bytes()) })
+    }
+
+    pub fn check_label(&self) -> Result<(), Error> {
+        if AbsentDisk::of(&*self.backend).is_some() {
+            return Ok(());
+        }
+        self.options.protection.map_or(Ok(()), |it| it.label(&self.backend, &self.info))
+    }
+
+    pub fn open_reservations(
+        &self,
+        given: Option<Reservations>,
+    ) -> Result<(Option<Arc<Keeper>>, Reservations), Error> {
+        if self.options.disable_reservations {
+            return Ok((None, Reservations::new(self.uuid)));
+        }
+        let action = format!("read the reservations of {}", self.info.description);
+        let record = self.options.reservation_record.clone();
+        let (keeper, reservations) = Keeper::open(&*self.backend, record, self.uuid, given)
+            .map_err(Error::system(&action))?;
+        Ok((Some(Arc::new(keeper)), reservations))
+    }
+
+    pub fn finish(
+        self,
+        nsid: u32,
+        (keeper, reservations): (Option<Arc<Keeper>>, Reservations),
+        lineage: Arc<Lineage>,
+        throttle: Arc<Throttle>,
+    ) -> Namespace {
+        let Self { backend, info, options, uuid, nguid } = self;
+        let policy = Policy {
+            hosts: options.hosts.clone(),
+            removed: false,
+            changing: false,
+            draining: None,
+            replaced: false,
+            reservations,
+            coming: None,
+        };
+        Namespace {
+            nsid,
+            uuid,
+            nguid,
+            eui64: options.eui64,
+            ana_group: options.ana_group.unwrap_or(nsid),
+            protection: options.protection,
+            handlers: options.handlers.clone(),
+            backend,
+            size_bytes: info.size_bytes.into(),
+            info,
+            orphans: 0.into(),
+            locks: Default::default(),
+            reservations: keeper,
+            counters: lineage.counters.clone(),
+            throttle,
+            lineage,
+            policy: policy.into(),
+            dropped: OnceLock::new(),
+        }
+    }
+}
+
+pub(super) fn no_namespace(nqn: &str, nsid: u32) -> Error {
     Error::NotFound(format!("namespace {nsid} in {nqn:?}"))
 }
 

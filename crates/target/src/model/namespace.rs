@@ -2,19 +2,20 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
 use super::protection::LABEL_BYTES;
-use super::{Counters, IoTotals, RangeLocks, Throttle, lock};
+use super::{Barrier, GroupCounters, IoTotals, Lineage, RangeLocks, Throttle, lock};
 use crate::model::reservation::{Keeper, Reservations};
-use crate::{Handlers, Protection};
+use crate::{AbsentDisk, Handlers, Protection};
 
 pub(crate) struct Namespace {
     pub nsid: u32,
     pub uuid: Uuid,
+    /// All zeros if it has none.
     pub nguid: [u8; 16],
     pub eui64: Option<[u8; 8]>,
     pub ana_group: u32,
@@ -30,10 +31,21 @@ pub(crate) struct Namespace {
     pub locks: RangeLocks,
     /// `None` if it offers none.
     pub reservations: Option<Arc<Keeper>>,
-    /// One set for each poll group.
-    pub counters: Box<[Counters]>,
-    pub throttle: Throttle,
+    /// Those of its lineage.
+    pub counters: GroupCounters,
+    pub throttle: Arc<Throttle>,
+    pub lineage: Arc<Lineage>,
     pub policy: Mutex<Policy>,
+    /// Who waits for it to go. Declared last, and so dropped after the backend.
+    pub dropped: OnceLock<Barrier>,
+}
+
+/// Which commands may start. The rest are held.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Gate {
+    Open,
+    OnlyReservations,
+    Closed,
 }
 
 /// Who may use a namespace. Poll groups keep what follows from it until they are told to refresh.
@@ -42,6 +54,12 @@ pub(crate) struct Policy {
     pub hosts: Option<BTreeSet<String>>,
     /// Its subsystem no longer has it.
     pub removed: bool,
+    /// Its commands are held until it has been replaced.
+    pub changing: bool,
+    /// For each group to hold until it has no command under way on it.
+    pub draining: Option<Barrier>,
+    /// The namespace that now has its number is a changed form of it.
+    pub replaced: bool,
     pub reservations: Reservations,
     /// Those that will be in force when the hosts that they fence have drained. Until then, a
     /// command has to be allowed by both.
@@ -53,9 +71,33 @@ impl Namespace {
         lock(&self.policy)
     }
 
+    pub fn is_absent(&self) -> bool {
+        AbsentDisk::of(&*self.backend).is_some()
+    }
+
+    pub fn gate(&self) -> Gate {
+        match AbsentDisk::of(&*self.backend) {
+            _ if self.policy().changing => Gate::Closed,
+            Some(absent) if absent.is_shared => Gate::Closed,
+            Some(_) => Gate::OnlyReservations,
+            None => Gate::Open,
+        }
+    }
+
+    /// Gives its lineage a copy of the reservations, after a change to them.
+    pub fn share_reservations(&self) {
+        let policy = self.policy();
+        if !policy.replaced {
+            lock(&self.lineage.reservations).clone_from(&policy.reservations);
+        }
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.size_bytes.load(Ordering::Relaxed)
+    }
+
     pub fn blocks(&self) -> u64 {
-        self.size_bytes.load(Ordering::Relaxed).saturating_sub(self.start_bytes())
-            / self.stride() as u64
+        self.disk_bytes().saturating_sub(self.start_bytes()) / self.stride() as u64
     }
 
     /// Where block 0 is on the disk.
@@ -69,7 +111,7 @@ impl Namespace {
     }
 
     pub fn totals(&self) -> IoTotals {
-        self.counters.iter().collect()
+        self.lineage.totals()
     }
 
     pub fn is_visible_to(&self, host_nqn: &str) -> bool {

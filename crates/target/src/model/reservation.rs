@@ -6,7 +6,7 @@
 mod rules;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, thread};
 
 use longbus_block::{Backend, Record};
@@ -17,6 +17,7 @@ use longbus_wire::{Command, Status};
 use uuid::Uuid;
 
 pub(crate) use self::rules::{Change, Reservations};
+use crate::AbsentDisk;
 use crate::group::{Core, Message, Outcome, Stage};
 use crate::model::{Barrier, Controller, Namespace, Notice, Served, lock};
 use crate::transport::RequestId;
@@ -35,6 +36,8 @@ pub(crate) struct Keeper {
     jobs: Mutex<VecDeque<Job>>,
     /// Held while a change, ours or another server's, is put in force.
     enforcing: Mutex<()>,
+    /// It makes no more changes. Held while it makes one.
+    stopped: Mutex<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,26 +49,53 @@ struct Job {
 }
 
 impl Keeper {
-    /// Returns the keeper, and the reservations that `namespace` starts with. A shared backend's own
-    /// record takes the place of `record`.
+    /// Returns the keeper, and the reservations that `namespace` starts with: those that it is
+    /// `given`, or else those in `record`. A shared backend's own take the place of both.
     pub fn open(
         backend: &dyn Backend,
         record: Option<Arc<dyn Record>>,
         namespace: Uuid,
+        given: Option<Reservations>,
     ) -> io::Result<(Self, Reservations)> {
+        let out_of_reach = AbsentDisk::of(backend).is_some_and(|absent| absent.is_shared);
         let (record, is_shared, uuid) = match backend.sharing() {
             Some(sharing) => (Some(sharing as Arc<dyn Record>), true, backend.info().uuid),
+            None if out_of_reach => (None, true, backend.info().uuid),
             None => (record, false, namespace),
         };
         let stored = record.as_ref().map_or(Ok(Vec::new()), |record| record.load())?;
         let stored = Reservations::decode(&stored, uuid)?;
-        let kept = if stored.persist || is_shared { stored } else { Reservations::new(uuid) };
+        let kept = match given.filter(|given| !is_shared && !given.is_untouched()) {
+            Some(given) => {
+                let given = given.moved_to(uuid, record.is_some());
+                let outdated = (given.persist || stored.persist) && given != stored;
+                if let Some(record) = record.as_ref().filter(|_| outdated) {
+                    record.update(&mut |_| Some(given.encode()))?;
+                }
+                given
+            }
+            None if stored.persist || is_shared => stored,
+            None => Reservations::new(uuid),
+        };
         let (jobs, enforcing) = Default::default();
-        Ok((Self { record, is_shared, uuid, jobs, enforcing }, kept))
+        Ok((Self { record, is_shared, uuid, jobs, enforcing, stopped: out_of_reach.into() }, kept))
     }
 
     pub fn can_persist(&self) -> bool {
-        self.record.is_some()
+        self.record.is_some() || self.is_shared
+    }
+
+    /// Waits for the change that is being made, and holds up the rest. Setting the flag fails them.
+    pub fn stop(&self) -> MutexGuard<'_, bool> {
+        lock(&self.stopped)
+    }
+
+    /// Ends all changes, so that what was retained is final. A shared record needs no such care,
+    /// and may be out of reach.
+    pub fn close(&self) {
+        if !self.is_shared {
+            *self.stop() = true;
+        }
     }
 }
 
@@ -84,7 +114,10 @@ impl Served {
     fn work(&self, keeper: &Keeper) {
         let mut next = lock(&keeper.jobs).front().copied();
         while let Some(job) = next {
-            let outcome = self.store(keeper, &job).map(|new| self.enforce(new));
+            let outcome = match *keeper.stop() {
+                true => Err(Status::NAMESPACE_NOT_READY),
+                false => self.store(keeper, &job).map(|new| self.enforce(new)),
+            };
             self.shared.send(job.group, Message::Resume(job.request, outcome));
             let mut jobs = lock(&keeper.jobs);
             jobs.pop_front();
@@ -139,6 +172,7 @@ impl Served {
         let mut policy = namespace.policy();
         (policy.reservations, policy.coming) = (new, None);
         drop(policy);
+        namespace.share_reservations();
         shared.refresh(std::slice::from_ref(namespace));
         for (host, kind) in notices {
             shared.announce(subsystem, Notice::Reservation(namespace.nsid, kind), |to| {

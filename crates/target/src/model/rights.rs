@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use longbus_wire::Status;
 
-use super::{AnaState, Controller, Namespace};
+use super::subsystem::State;
+use super::{AnaState, Controller, Gate, Namespace};
 
 /// What a command needs to be allowed.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -42,10 +43,31 @@ impl Controller {
         above.filter(|one| one.is_visible_to(&self.host_nqn)).take(most).cloned().collect()
     }
 
-    /// The state of a group on this controller's listener.
-    pub(crate) fn ana_state(&self, group: u32) -> AnaState {
+    /// Whether the host sees a namespace whose commands are not held.
+    pub(crate) fn has_other_work(&self) -> bool {
         let state = self.subsystem.state();
-        if state.unreachable.iter().any(|&(of, _)| of == group) {
+        let mut all = state.namespaces.values();
+        all.any(|one| one.gate() == Gate::Open && one.is_visible_to(&self.host_nqn))
+    }
+
+    /// The state of a group on this controller's listener, as hosts are told it. They should turn
+    /// to another server for a disk that is absent, but must not lose the rest of its group.
+    pub(crate) fn ana_state(&self, group: u32) -> AnaState {
+        let (enforced, state) = (self.enforced_ana_state(group), self.subsystem.state());
+        if enforced == AnaState::Inaccessible || unreachable(&state, group).next().is_none() {
+            return enforced;
+        }
+        match state.namespaces.values().any(|one| one.ana_group == group && !one.is_absent()) {
+            true => AnaState::NonOptimized,
+            false => AnaState::Inaccessible,
+        }
+    }
+
+    /// The state that commands are judged by. Those for a disk that is absent wait instead.
+    fn enforced_ana_state(&self, group: u32) -> AnaState {
+        let state = self.subsystem.state();
+        let is_absent = |nsid| state.namespaces.get(&nsid).is_some_and(|one| one.is_absent());
+        if !unreachable(&state, group).all(is_absent) {
             return AnaState::Inaccessible;
         }
         state.listeners.get(&self.port.address).map(|states| states.of(group)).unwrap_or_default()
@@ -53,12 +75,14 @@ impl Controller {
 
     /// Fails if this controller's listener does not reach the namespace.
     pub(crate) fn path_to(&self, namespace: &Namespace) -> Result<(), Status> {
-        let state = self.subsystem.ana_reporting.then(|| self.ana_state(namespace.ana_group));
+        let reports = self.subsystem.ana_reporting;
+        let state = reports.then(|| self.enforced_ana_state(namespace.ana_group));
         state.and_then(AnaState::refusal).map_or(Ok(()), Err)
     }
 
     pub(crate) fn rights(&self, namespace: &Arc<Namespace>) -> Rights {
-        if !self.namespace(namespace.nsid).is_some_and(|now| Arc::ptr_eq(&now, namespace)) {
+        let now = self.namespace(namespace.nsid);
+        if !now.is_some_and(|now| Arc::ptr_eq(&now.lineage, &namespace.lineage)) {
             return Rights([Err(Status::INVALID_NAMESPACE); 4]);
         }
         let (path, policy) = (self.path_to(namespace), namespace.policy());
@@ -69,4 +93,9 @@ impl Controller {
         let write = both().all(|reservations| reservations.may_write(self.host()));
         Rights([Ok(()), path, unless_reserved(read), unless_reserved(write)])
     }
+}
+
+/// The namespaces of a group whose storage is absent or cannot be reached.
+fn unreachable(state: &State, group: u32) -> impl Iterator<Item = u32> {
+    state.unreachable.range((group, 0)..=(group, u32::MAX)).map(|&(_, nsid)| nsid)
 }

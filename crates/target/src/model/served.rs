@@ -75,27 +75,40 @@ impl Served {
     }
 
     pub fn set_reachable(&self, reachable: bool) {
-        let Self { shared, subsystem, namespace } = self;
+        let Self { subsystem, namespace, .. } = self;
         let (mut state, key) = (subsystem.state(), (namespace.ana_group, namespace.nsid));
         let changed =
             state.namespaces.get(&namespace.nsid).is_some_and(|now| Arc::ptr_eq(now, namespace))
-                && if reachable {
+                && if reachable && !namespace.is_absent() {
                     state.unreachable.remove(&key)
                 } else {
                     state.unreachable.insert(key)
                 };
-        let all_reachable =
-            !state.unreachable.iter().any(|&(group, _)| group == namespace.ana_group);
         drop(state);
-        if changed && subsystem.ana_reporting {
-            let mut namespaces = subsystem.ana_changed();
-            namespaces.retain(|one| one.ana_group == namespace.ana_group);
-            // Hosts that are told of a working path must find it so. Nothing is held up then.
-            match all_reachable {
-                true => shared.refresh(&namespaces),
-                false => shared.start_refresh(&namespaces, &Barrier::new(|| ())),
-            }
-            shared.announce(subsystem, Notice::Ana, |_| true);
+        if changed {
+            self.announce_paths(&[namespace.ana_group]);
         }
+    }
+
+    /// Acts on a change to the members of ANA `groups`, or to whether they can be reached.
+    pub fn announce_paths(&self, groups: &[u32]) {
+        let Self { shared, subsystem, .. } = self;
+        if !subsystem.ana_reporting {
+            return;
+        }
+        let mut namespaces = subsystem.ana_changed();
+        namespaces.retain(|one| groups.contains(&one.ana_group));
+        let state = subsystem.state();
+        let is_stuck = |one: &Arc<Namespace>| {
+            !one.is_absent() && state.unreachable.contains(&(one.ana_group, one.nsid))
+        };
+        let any_stuck = namespaces.iter().any(is_stuck);
+        drop(state);
+        // Hosts that are told of a working path must find it so. Nothing is held up then.
+        match any_stuck {
+            false => shared.refresh(&namespaces),
+            true => shared.start_refresh(&namespaces, &Barrier::new(|| ())),
+        }
+        shared.announce(subsystem, Notice::Ana, |_| true);
     }
 }

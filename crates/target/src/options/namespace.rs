@@ -6,7 +6,7 @@ use std::sync::Arc;
 use longbus_block::Record;
 use uuid::Uuid;
 
-use crate::{Handlers, Protection};
+use crate::{Handlers, Protection, Retained};
 
 /// Settings of a namespace.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,7 @@ pub struct NamespaceOptions {
     pub nsid: Option<u32>,
     /// By default, the backend's own.
     pub uuid: Option<Uuid>,
-    /// By default, the bytes of the UUID.
+    /// By default, the bytes of the UUID. With all zeros it has none.
     pub nguid: Option<[u8; 16]>,
     /// By default it has none.
     pub eui64: Option<[u8; 8]>,
@@ -34,4 +34,6 @@ pub struct NamespaceOptions {
     /// Where reservations are kept. Without it, hosts cannot make them persist through power loss.
     /// A backend that is shared keeps them itself.
     pub reservation_record: Option<Arc<dyn Record>>,
+    /// The reservations and counters to start with. It is ignored if its UUID is another.
+    pub retained: Option<Retained>,
 }

@@ -159,6 +159,16 @@ impl Reservations {
         Ok(if state.namespace == namespace { state } else { Self::new(namespace) })
     }
 
+    /// Whether no host has ever changed it.
+    pub fn is_untouched(&self) -> bool {
+        self.sequence == 0
+    }
+
+    /// The same, for a record that is about `namespace` and perhaps cannot make it persist.
+    pub fn moved_to(self, namespace: Uuid, can_persist: bool) -> Self {
+        Self { namespace, persist: self.persist && can_persist, ..self }
+    }
+
     pub fn supersedes(&self, old: &Self) -> bool {
         self.sequence > old.sequence || self.version != old.version
     }
