@@ -136,9 +136,14 @@ impl Target {
         answers.into_iter().map(wait).collect()
     }
 
-    /// Gets a message soon after a command has found that its disk has shrunk. Several may come as
-    /// one. Only the latest receiver gets any.
+    /// The same as [`faults`](Self::faults).
     pub fn shrinkage(&self) -> mpsc::Receiver<()> {
+        self.faults()
+    }
+
+    /// Gets a message soon after a command has met a disk's [fault](Info::fault): it has shrunk, or
+    /// a sync has failed. Several may come as one. Only the latest receiver gets any.
+    pub fn faults(&self) -> mpsc::Receiver<()> {
         let (sender, receiver) = mpsc::sync_channel(1);
         *lock(&self.shared.shrinkage) = Some(sender);
         receiver

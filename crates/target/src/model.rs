@@ -58,7 +58,7 @@ pub(crate) struct Shared {
     /// That of the targets whose work this one took over.
     pub earlier_uptime: Mutex<Duration>,
     pub paused: AtomicBool,
-    /// Who is told that a disk has shrunk.
+    /// Who is told that a disk has a fault.
     pub shrinkage: Mutex<Option<std::sync::mpsc::SyncSender<()>>>,
 }
 

@@ -17,6 +17,7 @@ impl Target {
     /// Its identifiers, block size and protection must stay, and its size must not fall. Hosts stay
     /// connected, and their commands wait meanwhile. Reservations, counters and rate limits stay;
     /// [`NamespaceOptions::retained`] is not used. A shared backend brings its own reservations.
+    /// What [`set_reachable`](Self::set_reachable) said no longer holds.
     ///
     /// On return the old backend has been flushed, and the target has let go of it. If that flush
     /// fails, so does the change, unless the disk had a [fault](Info::fault) already.
@@ -93,7 +94,9 @@ impl Target {
         let was_unreachable = state.unreachable.contains(&(old.ana_group, old.nsid));
         state.remove_namespace(old.nsid);
         state.insert_namespace(namespace.clone());
-        if namespace.is_absent() || same_disk && was_unreachable {
+        // Shared storage says for itself when it can be reached again.
+        let stays_so = was_unreachable && same_disk && namespace.backend.sharing().is_some();
+        if namespace.is_absent() || stays_so {
             state.unreachable.insert((namespace.ana_group, namespace.nsid));
         }
         old.policy().replaced = true;
@@ -104,7 +107,7 @@ impl Target {
         let new = Served { shared: self.shared.clone(), subsystem: subsystem.clone(), namespace };
         *being_changed = Place::of(&new);
         drop(being_changed);
-        if was_unreachable && !same_disk && !old.is_absent() {
+        if was_unreachable && !stays_so && !old.is_absent() {
             new.announce_paths(&[old.ana_group]);
         }
         Ok(new)

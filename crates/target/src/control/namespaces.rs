@@ -164,6 +164,14 @@ impl Config {
     }
 }
 
+impl NamespaceOptions {
+    /// Fails as [`Target::add_namespace`] would in any subsystem. It writes nothing.
+    pub fn check(&self, backend: &Arc<dyn Backend>) -> Result<(), Error> {
+        let draft = Draft::new(backend.clone(), self)?;
+        draft.open_reservations(None).map(drop)
+    }
+}
+
 /// A namespace in the making, whose options have been checked.
 pub(super) struct Draft<'a> {
     pub backend: Arc<dyn Backend>,
