@@ -8,6 +8,7 @@ mod execute;
 mod express;
 mod fused;
 mod handler;
+mod hold;
 mod message;
 mod migrate;
 mod nvm;

@@ -248,6 +248,7 @@ impl Core {
             let payload = Payload::Transferred(slot.len, slot.leases);
             // It has passed any rate limit already.
             match slot.doom.map_or_else(|| self.check(id, payload), Err) {
+                Ok(_) if self.hold(id, &[]) => {}
                 Ok(_) => self.proceed(id, &[]),
                 Err(status) => self.complete(id, Err(status)),
             }

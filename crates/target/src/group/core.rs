@@ -108,6 +108,9 @@ impl Core {
         if moved {
             self.retry_blocked();
         }
+        if !self.views.draining.is_empty() {
+            self.report_drained();
+        }
         !self.paused && self.admit_waiting() || moved
     }
 
@@ -125,6 +128,7 @@ impl Core {
         }
         self.admission.look_again();
         self.shorten_line();
+        self.send_back_held();
         self.check_queue_timers();
     }
 
@@ -140,9 +144,11 @@ impl Core {
         self.shared.options.stall_timeout
     }
 
-    /// Whether only event requests are left, which may wait for ever.
+    /// Whether only event requests and held commands are left, which may wait for ever.
     pub fn is_drained(&self) -> bool {
-        self.slots.in_use().all(|(_, slot)| slot.stage == Stage::AwaitingEvent)
+        self.slots
+            .in_use()
+            .all(|(_, slot)| matches!(slot.stage, Stage::AwaitingEvent | Stage::Held))
     }
 
     pub fn statistics(&self) -> Statistics {

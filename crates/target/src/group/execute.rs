@@ -290,7 +290,7 @@ impl Core {
         let namespace = &self.views[key].namespace;
         if let Err(error) = result {
             namespace.counters[self.index].media_errors.add(1);
-            if error == Error::Shrunk {
+            if error == Error::Shrunk || namespace.backend.info().fault.is_some() {
                 // A message that is waiting already says the same.
                 lock(&self.shared.shrinkage).as_ref().inspect(|sender| _ = sender.try_send(()));
             }

@@ -8,7 +8,7 @@ use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion};
 
 use super::{Core, Stage, Step};
-use crate::model::{Class, Need};
+use crate::model::{Class, Gate, Need};
 use crate::transport::{Answer, Leases, Payload, QueueId, Request, RequestId};
 
 /// A command that has passed every check.
@@ -105,6 +105,7 @@ impl Core {
         let must_flush = || info.volatile_cache && controller.write_through.load(Ordering::Relaxed);
         let is_plain = bytes == u64::from(len)
             && !view.special
+            && view.gate == Gate::Open
             && !view.namespace.throttle.is_on()
             && !(writes && (info.read_only || must_flush()));
         is_plain.then_some((Plain { view: key, writes, offset_bytes, len, leases }, in_capsule))

@@ -109,7 +109,8 @@ impl Core {
             Stage::Fetching => (Place::Fetching, filled(fetched)),
             Stage::AwaitingEvent => (Place::Event, Vec::new()),
             Stage::AwaitingPartner if is_first => (Place::Expected, slot.stash.clone()),
-            Stage::Throttled
+            Stage::Held
+            | Stage::Throttled
             | Stage::AwaitingBuffers
             | Stage::AwaitingPartner
             | Stage::Restored => (Place::Waiting, slot.stash.clone()),

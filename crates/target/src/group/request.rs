@@ -96,7 +96,7 @@ impl Core {
     /// Takes a command that has been checked as far as it can go now.
     #[inline]
     pub(super) fn admit(&mut self, id: RequestId, in_capsule: &[u8]) {
-        if !self.throttle(id, in_capsule) {
+        if !self.hold(id, in_capsule) && !self.throttle(id, in_capsule) {
             self.proceed(id, in_capsule);
         }
     }
@@ -318,6 +318,7 @@ impl Core {
         match slot.stage {
             _ if slot.started => return false,
             Stage::Restored
+            | Stage::Held
             | Stage::Throttled
             | Stage::AwaitingPartner
             | Stage::AwaitingBuffers

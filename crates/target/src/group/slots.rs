@@ -26,6 +26,8 @@ pub(crate) enum Stage {
     Received,
     /// It came from another target, and waits for this one to resume.
     Restored,
+    /// Its namespace's disk is absent, or being changed.
+    Held,
     /// Its namespace is over a rate limit.
     Throttled,
     AwaitingBuffers,

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use super::slots::Slot;
 use super::{Core, Message, Queue, Stage};
-use crate::model::{Barrier, Namespace, Need, Rights};
+use crate::model::{Barrier, Gate, Namespace, Need, Rights};
 use crate::transport::{QueueId, RequestId};
 
 pub(crate) struct View {
@@ -24,6 +24,7 @@ pub(crate) struct View {
     pub stride: usize,
     /// It has protection information or handlers.
     pub special: bool,
+    pub gate: Gate,
     pub blocks: u64,
     /// Requests that are bound to it.
     pub users: usize,
@@ -31,6 +32,8 @@ pub(crate) struct View {
     pub buffers_held: usize,
     /// Requests in [`Stage::Throttled`], oldest first, among some that have left it.
     pub throttled: VecDeque<RequestId>,
+    /// Who waits until only held commands are bound to it.
+    pub drained: Vec<Barrier>,
     /// It is out of the index, and goes with its last user.
     retired: bool,
 }
@@ -62,11 +65,17 @@ pub(crate) struct Views {
     index: HashMap<usize, usize>,
     /// Those that have throttled requests.
     pub throttling: Vec<usize>,
+    /// Those that somebody waits to see drained.
+    pub draining: Vec<usize>,
 }
 
 impl Views {
     pub fn clear(&mut self) {
         *self = Self::default();
+    }
+
+    pub fn all_open(&self) -> bool {
+        self.all.iter().all(|(_, view)| view.gate == Gate::Open)
     }
 
     pub fn find(&self, namespace: &Arc<Namespace>) -> Option<usize> {
@@ -90,6 +99,7 @@ impl Views {
     #[cold]
     fn close(&mut self, key: usize) {
         self.throttling.retain(|&other| other != key);
+        self.draining.retain(|&other| other != key);
         self.all.remove(key);
     }
 }
@@ -166,11 +176,13 @@ impl Core {
             start_bytes: namespace.start_bytes(),
             stride: namespace.stride(),
             special: namespace.protection.is_some() || !namespace.handlers.is_empty(),
+            gate: namespace.gate(),
             blocks: namespace.blocks(),
             namespace,
             users: 0,
             buffers_held: 0,
             throttled: VecDeque::new(),
+            drained: Vec::new(),
             retired: false,
         }))
     }
@@ -180,6 +192,7 @@ impl Core {
     pub(super) fn refresh(&mut self, namespace: &Arc<Namespace>, barrier: &Barrier) {
         let Some(key) = self.views.find(namespace) else { return };
         self.io.publish();
+        let removed = namespace.policy().removed;
         self.views[key].blocks = namespace.blocks();
         for (_, queue) in &mut self.queues {
             queue.grants.retain(|grant| grant.view != key);
@@ -191,7 +204,8 @@ impl Core {
                 self.stop(id, status, barrier);
             }
         }
-        if namespace.policy().removed {
+        self.follow_gate(key);
+        if removed {
             self.forbid_repeats(namespace.nsid);
             self.views.index.remove(&Arc::as_ptr(namespace).addr());
             self.views[key].retired = true;
