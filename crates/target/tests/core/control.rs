@@ -1,5 +1,8 @@
 //! Control calls, and what hosts see of them.
 
+mod absent;
+pub mod change;
+
 use std::net::TcpListener;
 use std::num::NonZero;
 use std::sync::Arc;

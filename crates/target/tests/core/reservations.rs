@@ -1,5 +1,7 @@
 //! Reservations. Hosts 1, 2 and 3 have their numbers for keys. Host 4 is never registered.
 
+mod kept;
+
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
