@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::subsystems::{check_name, vetoed};
 use crate::model::reservation::{Keeper, Reservations};
 use crate::model::{Config, Lineage, Namespace, Notice, Place, Policy, Served, Throttle, lock};
-use crate::{AbsentDisk, Error, NamespaceOptions, RateLimits, Retained, Target};
+use crate::{AbsentDisk, Error, NamespaceOptions, Protection, RateLimits, Retained, Target};
 
 impl Target {
     /// Serves `backend` in a subsystem, and returns its namespace identifier.
@@ -39,6 +39,13 @@ impl Target {
         subsystem.check_identifier("ANA group", group)?;
         if state.namespaces.contains_key(&nsid) {
             return Err(Error::Exists(format!("namespace {nsid} in {nqn:?}")));
+        }
+        let most = subsystem.capacity(self.shared.options.max_transfer_bytes);
+        if state.namespaces.len() >= most as usize {
+            return Err(Error::Invalid(format!(
+                "{nqn:?} has {most} namespaces, all that its ANA log can list in one transfer; \
+                 raise the transfer limit"
+            )));
         }
         if state.has_identifier_of(&namespace) {
             return Err(Error::Exists(format!(
@@ -168,6 +175,7 @@ impl NamespaceOptions {
     /// Fails as [`Target::add_namespace`] would in any subsystem. It writes nothing.
     pub fn check(&self, backend: &Arc<dyn Backend>) -> Result<(), Error> {
         let draft = Draft::new(backend.clone(), self)?;
+        draft.protection().map_or(Ok(()), |it| it.check(backend, &draft.info).map(drop))?;
         draft.open_reservations(None).map(drop)
     }
 }
@@ -186,6 +194,7 @@ impl<'a> Draft<'a> {
         let info = backend.info();
         let uuid = options.uuid.unwrap_or(info.uuid);
         check_geometry(&info)?;
+        options.hosts.iter().flatten().try_for_each(|host| check_name("host", host))?;
         if uuid.is_nil() || options.eui64 == Some([0; 8]) {
             return Err(Error::Invalid("a namespace's UUID and EUI-64 must not be zero".into()));
         }
@@ -197,11 +206,13 @@ impl<'a> Draft<'a> {
         Ok(Self { backend, info, options, uuid, nguid: options.nguid.unwrap_or(uuid.into_bytes()) })
     }
 
+    /// What the disk's label must say. One that is absent has none to read.
+    fn protection(&self) -> Option<Protection> {
+        self.options.protection.filter(|_| AbsentDisk::of(&*self.backend).is_none())
+    }
+
     pub fn check_label(&self) -> Result<(), Error> {
-        if AbsentDisk::of(&*self.backend).is_some() {
-            return Ok(());
-        }
-        self.options.protection.map_or(Ok(()), |it| it.label(&self.backend, &self.info))
+        self.protection().map_or(Ok(()), |it| it.label(&self.backend, &self.info))
     }
 
     pub fn open_reservations(

@@ -111,6 +111,11 @@ impl Core {
         for id in due {
             if self.slots.is(id, Stage::Held) {
                 self.complete(id, Err(Status::INTERNAL_PATH_ERROR));
+                // Linux heeds the delay only without native multipath, when it retries five times.
+                let controller = self.queue(self.slots[id].queue).controller.as_ref();
+                if controller.is_some_and(|of| of.state().retry_delays) {
+                    self.slots[id].completion.set_retry_delay(1);
+                }
             }
         }
     }

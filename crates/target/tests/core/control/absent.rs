@@ -33,11 +33,12 @@ fn start_read(rig: &mut Rig, host: Host) -> Ticket {
 }
 
 #[track_caller]
-fn assert_sent_back(rig: &mut Rig, ticket: Ticket) {
+fn assert_sent_back(rig: &mut Rig, ticket: Ticket, retry_delay: u8) {
     assert!(rig.is_answered(ticket));
     let reply = rig.wait(ticket);
     assert_eq!(reply.status(), Status::INTERNAL_PATH_ERROR);
     assert_eq!(reply.completion.status_field() >> 15, 0, "it may be retried");
+    assert_eq!(reply.completion.retry_delay(), retry_delay);
 }
 
 #[test]
@@ -74,12 +75,15 @@ fn a_command_is_sent_back_before_its_host_times_it_out() {
     let mut rig = rig();
     let host = rig.host();
     take_away(&mut rig);
-    for _ in 0..3 {
+    for allows_delay in [0, 1, 0] {
+        let mut behaviour = vec![0; 512];
+        behaviour[0] = allows_delay;
+        rig.call(host.admin, feature::set(fid::HOST_BEHAVIOR, 0), Data::InCapsule(behaviour)).ok();
         let read = start_read(&mut rig, host);
         rig.advance(18 * SECOND);
         assert!(!rig.is_answered(read));
         rig.advance(4 * SECOND);
-        assert_sent_back(&mut rig, read);
+        assert_sent_back(&mut rig, read, allows_delay);
     }
     let read = start_read(&mut rig, host);
     rig.settle();
@@ -98,7 +102,7 @@ fn a_full_queue_is_emptied_soon_if_other_namespaces_need_it() {
     assert!(!reads.iter().any(|&read| rig.is_answered(read)));
     add_disk(&rig, Model::new(512));
     rig.advance(SECOND);
-    reads.into_iter().for_each(|read| assert_sent_back(&mut rig, read));
+    reads.into_iter().for_each(|read| assert_sent_back(&mut rig, read, 0));
     assert!(!rig.is_answered(flush));
 }
 

@@ -1,12 +1,13 @@
 //! Changing a namespace while hosts use it.
 
 use std::num::NonZero;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use longbus_block::{Backend, FileDisk, FileOptions, OpKind};
+use longbus_block::{Backend, FileDisk, FileOptions, FileRecord, OpKind};
 use longbus_conformance::tcp::Tcp;
 use longbus_conformance::{DISK_BYTES, Data, Fabric, HOST_NQN, Identity, Model, NQN, Rig};
 use longbus_conformance::{blocks, flush, halves};
@@ -46,7 +47,7 @@ pub fn status(rig: &Rig) -> NamespaceStatus {
 }
 
 pub fn protection() -> Option<Protection> {
-    Some(Protection::new(Format::new(Guard::Crc16, Type::One), true))
+    Some(Protection::new(Format::new(Type::One, Guard::Crc16), true))
 }
 
 pub fn open(file: &NamedTempFile, read_only: bool) -> Arc<dyn Backend> {
@@ -222,6 +223,21 @@ fn a_change_makes_a_namespace_reachable_again() {
     assert_eq!(rig.status(host.io, flush()), Status::PATH_INACCESSIBLE);
     change(&mut rig, disk, |_| {});
     rig.result(host.io, flush());
+}
+
+#[test]
+fn options_are_checked_beforehand_without_a_write() {
+    let (file, mut options) = (empty_file(), NamespaceOptions::default());
+    options.protection = protection();
+    options.check(&open(&file, false)).unwrap();
+    assert!(std::fs::read(&file).unwrap() == [0; DISK_BYTES]);
+    file.as_file().write_all_at(b"other data", 0).unwrap();
+    options.check(&open(&file, false)).unwrap_err();
+    options.protection = None;
+    let disk = open(&file, false);
+    options.check(&disk).unwrap();
+    options.reservation_record = Some(Arc::new(FileRecord::new(file.path())));
+    assert!(options.check(&disk).unwrap_err().to_string().contains("reservations"));
 }
 
 #[test]
