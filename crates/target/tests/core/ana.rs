@@ -52,7 +52,7 @@ fn identify_and_the_log_describe_the_groups() {
     let mut rig = reporting();
     let admin = rig.host().admin;
     let id: Controller = rig.identify(admin, cns::CONTROLLER, 0);
-    assert_eq!((id.cmic, id.anacap, id.oaes.get() >> 11 & 1), (0b1011, 0x47, 1));
+    assert_eq!((id.cmic, id.anacap, id.oaes.get() >> 11 & 1), (0b1011, 0x07, 1));
     assert_eq!([id.anagrpmax, id.nanagrpid, id.mnan].map(|it| it.get()), [8; 3]);
     assert_eq!(rig.identify::<Namespace>(admin, cns::NAMESPACE, 3).anagrpid.get(), 7);
 

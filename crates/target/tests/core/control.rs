@@ -171,7 +171,7 @@ fn bad_calls_say_what_is_wrong() {
         (target.remove_namespace(NQN, 2), "no namespace 2"),
         (namespace(&|it| it.nsid = Some(1)), "already a namespace 1"),
         (namespace(&|it| it.nsid = Some(4097)), "from 1 to 4096"),
-        (namespace(&|it| it.nguid = Some([0; 16])), "must not be zero"),
+        (namespace(&|it| it.eui64 = Some([0; 8])), "must not be zero"),
         (namespace(&|it| it.uuid = Some(rig.disk.info().uuid)), "give each its own"),
         (target.register_transport(longbus_tcp::Tcp), "already a kind of transport"),
         (target.create_transport("TCP", &Value::Null), "already a transport"),

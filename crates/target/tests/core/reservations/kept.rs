@@ -77,7 +77,7 @@ fn what_was_retained_is_as_it_was_at_the_removal_and_only_for_that_disk() {
     let disk = cluster.rig.disk.clone();
     change(&mut cluster.rig, disk, |_| {});
     cluster.hold(1);
-    cluster.rig.write(cluster.hosts[0].io, 0, &[1; 512]);
+    cluster.rig.write(cluster.hosts[0].io, 512, &[1; 512]);
     let (before, io) = (cluster.report(), status(&cluster.rig).io);
     replace_namespace(&mut cluster.rig, |it| {
         it.retained = Some(retained.clone());
