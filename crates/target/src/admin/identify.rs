@@ -2,6 +2,7 @@
 
 use longbus_wire::identify::{self, cns, nidt};
 use longbus_wire::protection::{Format, Guard};
+use longbus_wire::zerocopy::little_endian::U16;
 use longbus_wire::zerocopy::{Immutable, IntoBytes};
 use longbus_wire::{Command, Status, text};
 
@@ -41,7 +42,7 @@ pub(super) fn identify(
         }
         cns::DESCRIPTORS => descriptors(&*namespace()?.ok_or(Status::INVALID_FIELD)?),
         cns::COMMAND_SET_NAMESPACE => bytes(namespace()?.map(|it| guards(&it)).unwrap_or_default()),
-        // Zeros here say that there are no further limits.
+        // Zeros say that Verify, Write Zeroes and Dataset Management take any size.
         cns::COMMAND_SET_CONTROLLER => Vec::new(),
         cns::ACTIVE_NAMESPACES | cns::COMMAND_SET_ACTIVE_NAMESPACES => {
             if nsid >= Command::ALL_NAMESPACES - 1 {
@@ -137,44 +138,81 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
 }
 
 fn describe_namespace(controller: &Controller, namespace: &Namespace) -> identify::Namespace {
-    const PREFERRED_SIZES: u8 = 1 << 4;
-    const READS_ZEROS_AND_DEAC: u8 = 0b1001;
+    /// Write Zeroes takes the Deallocate bit. All namespaces of a subsystem must agree on this.
+    const DEAC: u8 = 1 << 3;
     let info = &namespace.info;
     let mut id = identify::Namespace::default();
     id.nsze.set(namespace.blocks());
     id.ncap = id.nsze;
     id.nuse.set(controller.path_to(namespace).map_or(0, |()| namespace.blocks()));
-    id.nsfeat = PREFERRED_SIZES;
-    id.nsfeat |= 1 << 1;
-    if controller.subsystem.fused {
-        id.nacwu.set(MAX_FUSED_BLOCKS - 1);
-    }
-    if let Some(bytes) = info.compare_and_write_boundary_bytes {
-        const ATOMIC_BOUNDARIES: u8 = 1 << 1;
-        let blocks = (bytes / u64::from(info.block_bytes)).saturating_sub(1);
-        id.nabsn.set(blocks.try_into().unwrap_or(u16::MAX));
-        (id.nabspf, id.nsfeat) = (id.nabsn, id.nsfeat | ATOMIC_BOUNDARIES);
-    }
+    state_atomicity(&mut id, namespace, controller.subsystem.fused);
+    state_preferred_sizes(&mut id, namespace);
     id.nmic = SHARED;
-    id.dlfeat = READS_ZEROS_AND_DEAC;
-    let blocks = (info.physical_block_bytes / info.block_bytes).saturating_sub(1);
-    id.npwg.set(blocks.try_into().unwrap_or_default());
-    (id.npwa, id.npdg, id.npda, id.nows) = (id.npwg, id.npwg, id.npwg, id.npwg);
+    id.dlfeat = DEAC | u8::from(info.deallocate_reads_zeros);
     id.nsattr = info.read_only.into();
-    (id.nguid, id.eui64) = (namespace.nguid, namespace.eui64.unwrap_or_default());
+    id.nguid = namespace.nguid;
+    id.eui64 = namespace.eui64.unwrap_or_default();
     id.anagrpid.set(ana_group(controller, namespace));
     id.rescap = reservation_capabilities(namespace);
     id.lbaf[0].lbads = log2(info.block_bytes);
-    (id.mssrl, id.mcl, id.msrc) =
-        (MAX_COPY_BLOCKS.into(), u32::from(MAX_COPY_BLOCKS).into(), MAX_COPY_RANGES - 1);
+    id.mssrl.set(MAX_COPY_BLOCKS);
+    id.mcl.set(MAX_COPY_BLOCKS.into());
+    id.msrc = MAX_COPY_RANGES - 1;
     if let Some(format) = shown_format(namespace) {
         const EXTENDED_BLOCKS: u8 = 1 << 4;
         const IN_LAST_BYTES: u8 = 1 << 4;
         id.lbaf[0].ms.set(format.bytes().try_into().unwrap_or_default());
-        (id.flbas, id.mc, id.dps) = (EXTENDED_BLOCKS, 1, format.kind as u8);
+        id.flbas = EXTENDED_BLOCKS;
+        id.mc = 1;
+        id.dps = format.kind as u8;
         id.dpc = IN_LAST_BYTES | 1 << (id.dps - 1);
     }
     id
+}
+
+/// See NVM Command Set 1.0, 2.1.4. Linux shows no physical block larger than NAWUPF.
+fn state_atomicity(id: &mut identify::Namespace, namespace: &Namespace, fused: bool) {
+    const OWN_ATOMIC_UNITS: u8 = 1 << 1;
+    /// The largest aligned unit in which the I/O threads keep commands apart.
+    const LARGEST_UNIT_BYTES: u32 = 4096;
+    let info = &namespace.info;
+    id.nsfeat |= OWN_ATOMIC_UNITS;
+    if fused {
+        id.nacwu.set(MAX_FUSED_BLOCKS - 1);
+    }
+    if let Some(bytes) = info.compare_and_write_boundary_bytes {
+        id.nabsn = blocks_from_zero(bytes, namespace);
+    } else if namespace.protection.is_none() && !info.atomic_blocks {
+        // The storage writes a physical block whole, but not a range that lies across two.
+        let unit = info.physical_block_bytes.min(LARGEST_UNIT_BYTES);
+        id.nawun = blocks_from_zero(unit.into(), namespace);
+        id.nawupf = id.nawun;
+        id.nabsn = id.nawun;
+    }
+    id.nabspf = id.nabsn;
+}
+
+/// Linux shows NPWG as the minimum I/O size, and NOWS as the optimal one unless it is zero.
+fn state_preferred_sizes(id: &mut identify::Namespace, namespace: &Namespace) {
+    const PREFERRED_SIZES: u8 = 1 << 4;
+    // Blocks with protection information line up with nothing in the storage.
+    if namespace.protection.is_some() {
+        return;
+    }
+    let info = &namespace.info;
+    let blocks = |bytes: u32| blocks_from_zero(bytes.into(), namespace);
+    id.nsfeat |= PREFERRED_SIZES;
+    id.npwg = blocks(info.minimum_io_bytes.max(info.physical_block_bytes));
+    id.npwa = id.npwg;
+    id.npdg = blocks(info.discard_granularity_bytes);
+    id.npda = id.npdg;
+    id.nows = blocks(info.optimal_io_bytes);
+}
+
+/// A size as Identify counts it: from zero, and no further than 65,536 blocks.
+fn blocks_from_zero(bytes: u64, namespace: &Namespace) -> U16 {
+    let blocks = bytes / u64::from(namespace.info.block_bytes);
+    blocks.saturating_sub(1).try_into().unwrap_or(u16::MAX).into()
 }
 
 fn shown_format(namespace: &Namespace) -> Option<Format> {

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use longbus_block::{Error, OpKind};
 use longbus_conformance::{Data, Identity};
+use longbus_wire::fabrics::cc;
 use longbus_wire::feature::{self, fid};
 use longbus_wire::log::lid;
 use longbus_wire::{Command, Status};
 
-use crate::rig;
+use crate::{rig, subsystem};
 
 fn select(which: u32, mut command: Command) -> Command {
     command.cdw10 |= which << 8;
@@ -67,6 +68,39 @@ fn the_number_of_queues_is_granted_once_and_enforced() {
     assert_eq!(rig.connect(identity.queue(3)).1.status(), Status::CONNECT_INVALID_PARAMETERS);
     rig.io_queue(identity, 2);
     assert_eq!(rig.status(admin, ask(0)), Status::COMMAND_SEQUENCE_ERROR);
+}
+
+#[test]
+fn a_subsystem_can_lower_the_number_of_queues_but_not_raise_it() {
+    for (limit, most) in [(3, 3), (1000, 128)] {
+        let mut rig = rig();
+        subsystem(&mut rig, |it| it.max_io_queues = Some(limit));
+        let counts = u64::from(most - 1) * 0x1_0001;
+        for command in
+            [feature::get(fid::NUMBER_OF_QUEUES), feature::set(fid::NUMBER_OF_QUEUES, 999)]
+        {
+            let mut identity = Identity::default();
+            let admin = rig.controller(&mut identity);
+            assert_eq!(rig.result(admin, command), counts);
+            let beyond = rig.connect(identity.queue(most + 1)).1.status();
+            assert_eq!(beyond, Status::CONNECT_INVALID_PARAMETERS);
+            rig.io_queue(identity, most);
+        }
+    }
+}
+
+#[test]
+fn host_behaviour_is_kept_until_a_reset() {
+    let mut rig = rig();
+    let admin = rig.controller(&mut Identity::default());
+    let mut wanted = vec![0; 512];
+    wanted[..3].copy_from_slice(&[1, 0, 1]);
+    rig.call(admin, feature::set(fid::HOST_BEHAVIOR, 0), Data::Out(wanted.clone())).ok();
+    let get = feature::get(fid::HOST_BEHAVIOR);
+    assert_eq!(rig.call(admin, get, Data::In(512)).ok().data, wanted);
+    rig.configure(admin, 0);
+    rig.configure(admin, cc::ENABLE);
+    assert_eq!(rig.call(admin, get, Data::In(512)).ok().data, [0; 512]);
 }
 
 #[test]

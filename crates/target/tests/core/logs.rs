@@ -4,13 +4,15 @@ use std::net::SocketAddr;
 
 use longbus_block::{Error, OpKind};
 use longbus_conformance::{DISK_BYTES, Data, HOST_NQN, Identity, Model, NQN, blocks};
+use longbus_target::DiscoveryFilter;
 use longbus_wire::fabrics::DISCOVERY_NQN;
+use longbus_wire::feature::{self, fid, notice};
 use longbus_wire::log::{DiscoveryEntry, Effects, ErrorEntry, Firmware, GetLogPage, Health, lid};
 use longbus_wire::opcode::{FABRICS, admin, nvm};
 use longbus_wire::{Address, Command, Status, identify, text};
 use serde_json::Value;
 
-use crate::{add_disk, rig};
+use crate::{add_disk, await_event, rig};
 
 #[test]
 fn exactly_the_listed_pages_exist() {
@@ -112,6 +114,46 @@ fn a_wildcard_listener_is_listed_under_the_address_that_the_host_reached() {
             assert_eq!((entry.trtype, entry.adrfam), (3, if at.socket.is_ipv4() { 1 } else { 2 }));
         }
         rig.control(move |target| target.stop_listening(&at)).unwrap();
+    }
+}
+
+#[test]
+fn a_filter_limits_discovery_to_listeners_like_the_one_that_was_asked() {
+    let mut rig = rig();
+    let asked = rig.address.socket;
+    let [other_address, wildcard] = [format!("127.0.0.2:{}", asked.port()), "0.0.0.0:0".into()]
+        .map(|at| {
+            let at = rig.target.listen(&format!("tcp://{at}").parse().unwrap(), &Value::Null);
+            let at = at.unwrap();
+            rig.target.add_listener(NQN, &at).unwrap();
+            at.socket
+        });
+    let other_service = SocketAddr::new(asked.ip(), wildcard.port());
+    let referral: Address = "rdma://192.0.2.1:8009".parse().unwrap();
+    rig.target.add_referral(&referral, DISCOVERY_NQN).unwrap();
+    let admin = rig.controller(&mut Identity::new(DISCOVERY_NQN, HOST_NQN));
+    rig.result(admin, feature::set(fid::ASYNC_EVENTS, notice::DISCOVERY_CHANGED));
+    let none = DiscoveryFilter::default();
+    for (filter, mut expected) in [
+        (DiscoveryFilter { transport: true, ..none }, vec![other_address, other_service]),
+        (DiscoveryFilter { address: true, ..none }, vec![other_service]),
+        (DiscoveryFilter { service: true, ..none }, vec![other_address]),
+        (DiscoveryFilter { transport: true, address: true, service: true }, vec![]),
+        (none, vec![other_address, other_service]),
+    ] {
+        let event = await_event(&mut rig, admin);
+        rig.target.set_discovery_filter(filter);
+        rig.wait(event).ok();
+        let [_header, own, entries @ ..]: [DiscoveryEntry; 7] = rig.log(admin, lid::DISCOVERY, 0);
+        assert_eq!((own.subtype, own.eflags.get()), (3, 2), "it offers persistent connections");
+        let place = |it: &DiscoveryEntry| {
+            format!("{}:{}", text::read(&it.traddr), text::read(&it.trsvcid)).parse().ok()
+        };
+        let mut shown: Vec<SocketAddr> = entries.iter().filter_map(place).collect();
+        expected.extend([asked, referral.socket]);
+        shown.sort_unstable();
+        expected.sort_unstable();
+        assert_eq!(shown, expected, "{filter:?}");
     }
 }
 
