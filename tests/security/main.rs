@@ -1,6 +1,7 @@
 //! Authentication and TLS between the host library and the target.
 
 mod dhchap;
+mod needed;
 mod rig;
 mod server;
 mod tls;

@@ -48,7 +48,10 @@ fn transfers_of_any_size_cross_full_sockets_with_digests_and_authentication_too(
 #[test]
 fn each_listener_speaks_only_its_own_way_and_discovery_says_which() {
     let rig = Rig::new("tls-discovery");
-    let mut options = rig.set_keys(|keys| keys.tls = key());
+    let mut options = rig.set_keys(|keys| {
+        keys.tls = key();
+        keys.dhchap = dhchap::key();
+    });
     let log = longbus_host::discover(&rig.secure, &options).unwrap();
     let entries = log.entries.iter().filter(|entry| text::read(&entry.subnqn) == NQN);
     let secure_port = rig.secure.socket.port().to_string();

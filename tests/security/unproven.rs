@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use longbus_auth::dhchap::{Credentials, Initiator, Policy};
 use longbus_auth::tls::{Connector, Identity, Key, Progress, Session};
+use longbus_target::HostKeys;
 use longbus_wire::fabrics::{self, ANY_CONTROLLER, Connect, ConnectData, property};
 use longbus_wire::opcode::{admin, fctype, nvm};
 use longbus_wire::tcp::{CommonHeader, Framing, Initialize, kind};
@@ -192,9 +193,46 @@ fn a_tls_identity_binds_its_connect() {
 
     let (controller, _queue) = rig.connect(&options).unwrap();
     let joined = Raw::open(&rig.plain, None).connect(&rig.host, NQN, 2, controller.id());
-    assert_eq!(joined, Status::CONNECT_INVALID_PARAMETERS, "no plain queue joins a TLS controller");
+    assert_eq!(joined, Status::CONNECT_INVALID_HOST);
 
     rig.set_keys(|keys| keys.tls = tls::key());
     assert_eq!(raw.connect(&rig.host, NQN, 0, ANY_CONTROLLER), Status::CONNECT_INVALID_HOST);
     rig.expect_log("its TLS key has been replaced");
+}
+
+#[test]
+fn one_hosts_key_does_not_connect_another_host_that_has_the_same() {
+    let rig = Rig::new("twin");
+    let twin = "nqn.2026-12.org.example:other-twin";
+    let mut keys = HostKeys::default();
+    keys.tls = rig.set_keys(|keys| keys.tls = tls::key()).tls_key;
+    rig.target.set_host_keys(NQN, twin, keys.clone()).unwrap();
+    rig.target.add_host(NQN, twin).unwrap();
+    let mut raw = Raw::open(&rig.secure, Some((keys.tls.as_ref().unwrap(), &rig.host)));
+    assert_eq!(raw.connect(twin, NQN, 0, ANY_CONTROLLER), Status::CONNECT_INVALID_HOST);
+    assert_eq!(raw.connect(&rig.host, NQN, 0, ANY_CONTROLLER), Status::SUCCESS);
+}
+
+#[test]
+fn a_host_without_a_name_gets_in_only_where_any_host_does() {
+    let mut rig = Rig::new("nameless");
+    let connect = || Raw::open(&rig.plain, None).connect("", NQN, 0, ANY_CONTROLLER);
+    assert_eq!(connect(), Status::CONNECT_INVALID_HOST);
+    rig.target.allow_any_host(NQN, true).unwrap();
+    assert_eq!(connect(), Status::SUCCESS);
+    rig.host = r#"host """#.into();
+    rig.expect_log("its name is empty");
+}
+
+#[test]
+fn no_plain_queue_joins_a_tls_controller() {
+    let rig = Rig::new("joining");
+    let mut options = rig.set_keys(|keys| {
+        keys.tls = tls::key();
+        keys.dhchap = dhchap::key();
+    });
+    options.host_id = Some(HOST_ID);
+    let (controller, _queue) = rig.connect(&options).unwrap();
+    let joined = Raw::open(&rig.plain, None).connect(&rig.host, NQN, 2, controller.id());
+    assert_eq!(joined, Status::CONNECT_INVALID_PARAMETERS);
 }

@@ -101,11 +101,9 @@ impl Core {
         if !(1..limits.queue_depth).contains(&connect.sqsize.get()) {
             return Err(invalid(offset_of!(Connect, sqsize), "its queue size is out of range"));
         }
-        let bad_host = |reason| invalid(IN_DATA | offset_of!(ConnectData, hostnqn), reason);
-        let host_nqn = name(&data.hostnqn).ok_or(bad_host("its name is not valid"))?;
-        if host_nqn.trim().is_empty() {
-            return Err(bad_host("its name is empty; give it a host NQN"));
-        }
+        let bad_host =
+            || invalid(IN_DATA | offset_of!(ConnectData, hostnqn), "its name is not valid");
+        let host_nqn = name(&data.hostnqn).ok_or_else(bad_host)?;
         self.check_channel(queue, host_nqn, name(&data.subnqn))
             .map_err(|reason| refusal(Status::CONNECT_INVALID_HOST, reason))?;
         let no_subsystem = |reason| invalid(IN_DATA | offset_of!(ConnectData, subnqn), reason);
@@ -173,7 +171,8 @@ impl Core {
     }
 }
 
-/// The name in a field, if it is one. It may be empty.
+/// The name in a field, if it is one. It may be empty, as `spdk_nvme_perf` leaves the host's. No
+/// subsystem or allow-list has that name.
 fn name(field: &[u8]) -> Option<&str> {
     let bytes = field.split(|&byte| byte == 0).next()?;
     str::from_utf8(bytes).ok().filter(|name| name.len() <= MAX_NQN_BYTES)

@@ -154,6 +154,8 @@ impl State {
         let has_tls = keys.is_some_and(|keys| keys.tls.is_some());
         if self.barred.contains(host_nqn) {
             Some("its keys cannot be used")
+        } else if !self.allow_any_host && host_nqn.is_empty() {
+            Some("its name is empty; give it a host NQN that is on the allow-list")
         } else if !self.allow_any_host && !self.hosts.contains(host_nqn) {
             Some("it is not on the allow-list")
         } else if port.secure && !has_tls {

@@ -1,7 +1,11 @@
 //! Who may connect, and what a peer can do before it has.
 
+use std::collections::BTreeSet;
+
 use longbus_conformance::tcp::Tcp;
-use longbus_conformance::{Data, HOST_NQN, Identity, NQN, Rig, blocks, flush};
+use longbus_conformance::{Data, HOST_NQN, Identity, Model, NQN, Rig, blocks, flush};
+use longbus_target::auth::{Hash, tls};
+use longbus_target::{HostKeys, NamespaceOptions, Target};
 use longbus_wire::fabrics::{Connect, DISCOVERY_NQN, cc, property, property_get};
 use longbus_wire::opcode::{admin, nvm};
 use longbus_wire::zerocopy::IntoBytes;
@@ -34,6 +38,40 @@ fn a_refusal_points_to_the_bad_parameter() {
         let (_, reply) = rig.connect(identity);
         assert_eq!((reply.status(), reply.result()), (status, offset), "{:?}", identity.connect);
     }
+}
+
+#[test]
+fn no_control_call_takes_an_empty_host_name() {
+    let rig = rig();
+    let nameless = BTreeSet::from([String::new()]);
+    let mut masked = NamespaceOptions::default();
+    masked.hosts = Some(nameless.clone());
+    for outcome in [
+        rig.target.add_host(NQN, ""),
+        rig.target.remove_host(NQN, ""),
+        rig.target.bar_host(NQN, ""),
+        rig.target.set_host_keys(NQN, "", HostKeys::default()),
+        rig.target.set_namespace_hosts(NQN, 1, &nameless),
+        rig.target.add_namespace(NQN, Model::new(512), &masked).map(drop),
+    ] {
+        assert!(outcome.unwrap_err().to_string().contains("is empty"));
+    }
+}
+
+#[test]
+fn a_plain_connection_of_a_host_with_only_a_tls_key_is_not_taken_over() {
+    let mut rig = rig();
+    let keyed = rig.host();
+    let other = rig.host_as(Identity::numbered(2));
+    let give_key = |target: &Target| {
+        let mut keys = HostKeys::default();
+        keys.tls = Some(tls::Key::generate(Hash::Sha256).unwrap());
+        target.set_host_keys(NQN, HOST_NQN, keys).unwrap();
+    };
+    rig.hand_over_with(give_key, |_| {}).unwrap();
+    rig.await_close(keyed.admin);
+    rig.await_close(keyed.io);
+    rig.result(other.io, flush());
 }
 
 #[test]
