@@ -1,10 +1,10 @@
 //! What commands do to disks, and what disks can do to commands.
 
-use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
-use longbus_block::{Error, FileDisk, FileOptions, OpKind};
+use longbus_block::{Backend, Channel, Error, FileDisk, FileOptions, Info, Io, OpKind};
 use longbus_conformance::tcp::Tcp;
 use longbus_conformance::{Data, Identity, Model, NQN, Rig, blocks, deallocate, flush, fua, noise};
 use longbus_wire::identify::{Namespace, cns};
@@ -75,6 +75,43 @@ fn zeroing_and_deallocating_change_only_their_ranges() {
     assert_eq!(rig.read(io, 0, 4096), expected.as_flattened());
 }
 
+/// A model that, like a block device, takes any byte range and promises no zeros after a discard.
+#[derive(Debug)]
+pub struct Device(pub Arc<Model>);
+
+impl Backend for Device {
+    fn info(&self) -> Info {
+        let mut info = self.0.info();
+        info.byte_addressable = true;
+        info.deallocate_reads_zeros = false;
+        info.discard_granularity_bytes = 4096;
+        info
+    }
+
+    fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
+        self.0.clone().open(io)
+    }
+}
+
+#[test]
+fn only_a_hint_becomes_a_discard_and_only_where_no_zeros_are_promised() {
+    let (mut rig, model) = (rig(), Model::new(4096));
+    let (io, device) = (rig.host().io, add_disk(&rig, Arc::new(Device(model.clone()))));
+    for disk in [&rig.disk, &model] {
+        disk.set(|it| it.fail = Some((OpKind::Discard, Error::NoSpace)));
+    }
+    let mut zeroes = blocks(nvm::WRITE_ZEROES, 0, 512);
+    zeroes.cdw12 |= Command::DEAC;
+    for (nsid, (command, data), discards) in [
+        (device, deallocate(&[(0, 1)]), true),
+        (device, (zeroes, Data::None), false),
+        (1, deallocate(&[(0, 1)]), false),
+    ] {
+        let status = rig.call(io, on(nsid, command), data).status();
+        assert_eq!(status != Status::SUCCESS, discards, "{command:?}");
+    }
+}
+
 #[test]
 fn compare_finds_a_difference_in_any_buffer() {
     const LEN: usize = (64 << 10) + 512;
@@ -102,7 +139,7 @@ fn serve_file(rig: &Rig, change: fn(&mut FileOptions)) -> (tempfile::NamedTempFi
 #[test]
 fn small_blocks_written_at_once_to_a_direct_file_leave_their_neighbours() {
     let mut rig = rig();
-    let (host, (file, nsid)) = (rig.host(), serve_file(&rig, |it| it.direct = true));
+    let (host, (file, nsid)) = (rig.host(), serve_file(&rig, |_| {}));
     assert_eq!(rig.identify::<Namespace>(host.admin, cns::NAMESPACE, nsid).format().lbads, 9);
     let mut expected = noise(1, 16_384);
     let writes = [1, 3, 4, 7, 9].map(|block| {

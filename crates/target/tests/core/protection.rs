@@ -1,11 +1,14 @@
 //! Protection information, shown and hidden.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
-use longbus_block::{FileDisk, FileOptions};
-use longbus_conformance::{Data, Host, NQN, Reply, Rig, noise};
+use longbus_block::{
+    Backend, Channel, Error, FileDisk, FileOptions, Info, Io, MemoryDisk, NullDisk, OpKind,
+};
+use longbus_conformance::{Data, Host, Model, NQN, Reply, Rig, deallocate, noise};
 use longbus_target::{NamespaceOptions, Protection};
 use longbus_wire::identify::{self, cns};
 use longbus_wire::opcode::nvm;
@@ -14,9 +17,11 @@ use longbus_wire::{Command, Status};
 use tempfile::NamedTempFile;
 
 use crate::copy::copy;
-use crate::rig;
+use crate::disks::Device;
+use crate::{on, rig};
 
 const CHECK_ALL: u8 = Tags::CHECK_GUARD | Tags::CHECK_APPLICATION | Tags::CHECK_REFERENCE;
+const LABEL: &str = "Longbus protected disk, format 1: blocks of 512, type 1, 16-bit guard";
 const FILE_BYTES: u64 = 1 << 20;
 
 struct Protected {
@@ -26,15 +31,27 @@ struct Protected {
     format: Format,
 }
 
-fn add(rig: &Rig, file: &NamedTempFile, protection: Protection) -> Result<u32, String> {
-    let disk = FileDisk::open(file, &FileOptions::default()).unwrap();
-    let mut options = NamespaceOptions::default();
-    options.protection = Some(protection);
-    rig.target.add_namespace(NQN, Arc::new(disk), &options).map_err(|error| error.to_string())
+fn open(file: &NamedTempFile) -> Arc<dyn Backend> {
+    Arc::new(FileDisk::open(file, &FileOptions::default()).unwrap())
 }
 
+fn serve(rig: &Rig, disk: &Arc<dyn Backend>, protection: Protection) -> Result<u32, String> {
+    let mut options = NamespaceOptions::default();
+    options.protection = Some(protection);
+    rig.target.add_namespace(NQN, disk.clone(), &options).map_err(|error| error.to_string())
+}
+
+fn add(rig: &Rig, file: &NamedTempFile, protection: Protection) -> Result<u32, String> {
+    serve(rig, &open(file), protection)
+}
+
+fn hidden() -> Protection {
+    Protection::new(Format::new(Type::One, Guard::Crc16), true)
+}
+
+/// It lies beside the build, since `/tmp` is often in memory and has no direct I/O.
 fn empty_file() -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
+    let file = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     file.as_file().set_len(FILE_BYTES).unwrap();
     file
 }
@@ -223,8 +240,7 @@ fn a_disk_of_format_1_opens_and_other_contents_are_refused() {
     assert!(add(&rig, &file, protection(Type::One)).unwrap_err().contains("holds other data"));
 
     let file = empty_file();
-    let label = b"Longbus protected disk, format 1: blocks of 512, type 1, 16-bit guard\n";
-    file.as_file().write_all_at(label, 0).unwrap();
+    file.as_file().write_all_at(format!("{LABEL}\n").as_bytes(), 0).unwrap();
     // Block 1 is zeros and then "123456789", so its guard is the CRC's check value.
     let end = [&b"123456789"[..], &(!0xd0db_0000_0000_0001_u64).to_be_bytes()].concat();
     file.as_file().write_all_at(&end, 4096 + 520 + 503).unwrap();
@@ -233,4 +249,93 @@ fn a_disk_of_format_1_opens_and_other_contents_are_refused() {
     let host = rig.host();
     let read = rig.call(host.io, Command::blocks(nvm::READ, 2, 1, 0), Data::In(512));
     assert!(read.ok().data.ends_with(b"\x00123456789"));
+}
+
+#[test]
+fn only_a_disk_that_is_all_zeros_is_labelled_unasked() {
+    const TEBIBYTE: u64 = 1 << 40;
+    let rig = rig();
+    for at in [4096, 65_600, TEBIBYTE - 1] {
+        let file = empty_file();
+        file.as_file().set_len(TEBIBYTE).unwrap();
+        file.as_file().write_all_at(&[1], at).unwrap();
+        let refusal = add(&rig, &file, hidden()).unwrap_err();
+        assert!(refusal.contains("holds other data") && refusal.contains("longbus format"));
+        assert_eq!(Protection::label_of(&open(&file)).unwrap(), None);
+
+        file.as_file().write_all_at(&[0], at).unwrap();
+        let disk = open(&file);
+        serve(&rig, &disk, hidden()).unwrap();
+        assert_eq!(Protection::label_of(&disk).unwrap().unwrap(), LABEL);
+    }
+    let (memory, null) = (MemoryDisk::new(1 << 36, 512), NullDisk::new(TEBIBYTE, 512));
+    serve(&rig, &(Arc::new(memory.unwrap()) as _), hidden()).unwrap();
+    serve(&rig, &(Arc::new(null.unwrap()) as _), hidden()).unwrap();
+}
+
+#[test]
+fn formatting_erases_a_disk_and_leaves_its_holes() {
+    let (rig, file) = (rig(), empty_file());
+    file.as_file().write_all_at(&noise(6, 10_000), 0).unwrap();
+    file.as_file().write_all_at(&[1], FILE_BYTES - 1).unwrap();
+    hidden().format_disk(&open(&file)).unwrap();
+    assert!(file.as_file().metadata().unwrap().blocks() * 512 < FILE_BYTES / 2);
+    let contents = fs::read(&file).unwrap();
+    let rest = contents.strip_prefix(format!("{LABEL}\n").as_bytes()).unwrap();
+    assert!(rest.iter().all(|&byte| byte == 0));
+    add(&rig, &file, hidden()).unwrap();
+}
+
+#[test]
+fn a_format_that_is_cut_short_leaves_a_disk_that_is_refused() {
+    let (mut rig, model) = (rig(), Model::new(65_536));
+    let disk: Arc<dyn Backend> = Arc::new(Device(model.clone()));
+    let (nsid, host) = (serve(&rig, &disk, hidden()).unwrap(), rig.host());
+    rig.call(host.io, Command::blocks(nvm::WRITE, nsid, 9, 0), Data::Out(vec![1; 512])).ok();
+    rig.control(move |target| target.remove_namespace(NQN, nsid)).unwrap();
+
+    model.set(|it| it.fail = Some((OpKind::Discard, Error::NoSpace)));
+    hidden().format_disk(&disk).unwrap_err();
+    model.power_cut();
+    assert!(serve(&rig, &disk, hidden()).unwrap_err().contains("formatting was cut short"));
+    assert!(Protection::label_of(&disk).unwrap().is_some());
+
+    model.set(|it| it.fail = None);
+    hidden().format_disk(&disk).unwrap();
+    model.power_cut();
+    assert!(model.contents(4096..65_536).iter().all(|&byte| byte == 0));
+    serve(&rig, &disk, hidden()).unwrap();
+}
+
+#[test]
+fn a_hint_leaves_protected_blocks_alone_where_no_zeros_are_promised() {
+    let mut rig = rig();
+    let disk: Arc<dyn Backend> = Arc::new(Device(Model::new(65_536)));
+    let (nsid, io) = (serve(&rig, &disk, hidden()).unwrap(), rig.host().io);
+    rig.call(io, Command::blocks(nvm::WRITE, nsid, 9, 0), Data::Out(vec![1; 512])).ok();
+    let (trim, ranges) = deallocate(&[(0, 100)]);
+    rig.call(io, on(nsid, trim), ranges).ok();
+    let read = rig.call(io, Command::blocks(nvm::READ, nsid, 9, 0), Data::In(512));
+    assert_eq!(read.ok().data, [1; 512]);
+}
+
+#[test]
+fn a_disk_that_is_too_large_to_search_must_be_formatted() {
+    /// It cannot say where its holes are.
+    #[derive(Debug)]
+    struct Opaque(Arc<NullDisk>);
+
+    impl Backend for Opaque {
+        fn info(&self) -> Info {
+            self.0.info()
+        }
+
+        fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
+            self.0.clone().open(io)
+        }
+    }
+
+    let disk = Opaque(Arc::new(NullDisk::new((1 << 30) + 512, 512).unwrap()));
+    let refusal = serve(&rig(), &(Arc::new(disk) as _), hidden()).unwrap_err();
+    assert!(refusal.contains("over 1 GiB") && refusal.contains("longbus format"), "{refusal}");
 }
