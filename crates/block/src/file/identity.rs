@@ -126,7 +126,9 @@ impl Identity {
         for (fact, value) in facts.chain([(START, sysfs.partition_start.clone())]) {
             let printable = value.into_iter().flatten().filter(|byte| matches!(byte, b' '..=b'~'));
             let text = printable.map(char::from).collect::<String>();
-            if !text.trim().is_empty() {
+            // An MD array with no superblock has a UUID of zeros.
+            let is_nil = fact == MD_UUID && text.trim_matches(['0', '-']).is_empty();
+            if !text.trim().is_empty() && !is_nil {
                 self.add(fact, text.trim());
             }
         }

@@ -1,15 +1,17 @@
 //! An open file, and every operation on it as plain system calls.
 
-use std::cell::RefCell;
+mod bounce;
+
 use std::fs::File;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use longbus_memory::{Buffer, PAGE_BYTES};
+use longbus_memory::PAGE_BYTES;
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, SeekFrom, StatxFlags};
 use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
+pub(super) use self::bounce::BOUNCE_BYTES;
 use super::claims::Claims;
 use super::syncs::Syncs;
 use super::{device, locks, transfer};
@@ -17,13 +19,6 @@ use crate::open_error::check_growth;
 use crate::workers::Blocking;
 use crate::{Error, FileOptions, Op, OpKind};
 use crate::{Info, OpenError};
-
-/// The size of a thread's bounce buffer, and so the largest sector that can be handled.
-pub(super) const BOUNCE_BYTES: u32 = 256 << 10;
-
-thread_local! {
-    static BOUNCE: RefCell<Option<Buffer>> = const { RefCell::new(None) };
-}
 
 /// How reads and writes can be done without holding up an I/O thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -309,90 +304,6 @@ impl Storage {
         }
         write_zeros(range)
     }
-
-    /// A copy of a few bytes, wherever they lie.
-    pub(super) fn peek(&self, range: Range<u64>) -> Result<Vec<u8>, Error> {
-        let mut bytes = Vec::new();
-        self.bounce(range, self.sector_bytes(), |window| {
-            transfer::read_slice(&self.file, window.offset, window.bytes)?;
-            bytes.extend_from_slice(&window.bytes[window.wanted]);
-            Ok(())
-        })?;
-        Ok(bytes)
-    }
-
-    fn read_bounced(&self, op: &mut Op) -> Result<(), Error> {
-        self.bounce(range_of(op), self.sector_bytes(), |window| {
-            transfer::read_slice(&self.file, window.offset, window.bytes)?;
-            op.data.write_at(window.done, &window.bytes[window.wanted]);
-            Ok(())
-        })
-    }
-
-    /// Writes what `produce` gives for each position in `range`, keeping the rest of its sectors.
-    fn write_bounced(
-        &self,
-        range: Range<u64>,
-        produce: impl Fn(usize, &mut [u8]),
-    ) -> Result<(), Error> {
-        let sector_bytes = self.sector_bytes();
-        let sector = sector_bytes as usize;
-        self.bounce(range, sector_bytes, |Window { offset, bytes, wanted, done }| {
-            let (last, head_is_kept) = (bytes.len() - sector, wanted.start > 0);
-            if head_is_kept {
-                transfer::read_slice(&self.file, offset, &mut bytes[..sector])?;
-            }
-            if wanted.end < bytes.len() && (last > 0 || !head_is_kept) {
-                transfer::read_slice(&self.file, offset + last as u64, &mut bytes[last..])?;
-            }
-            produce(done, &mut bytes[wanted]);
-            transfer::write_slice(&self.file, offset, bytes)
-        })
-    }
-
-    /// Passes the sectors that hold `range` through this thread's bounce buffer.
-    fn bounce(
-        &self,
-        range: Range<u64>,
-        sector_bytes: u32,
-        mut visit: impl FnMut(Window<'_>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        if range.is_empty() {
-            return Ok(());
-        }
-        let sectors = widen(range.clone(), sector_bytes);
-        BOUNCE.with_borrow_mut(|buffer| {
-            let buffer = match buffer {
-                Some(buffer) => buffer,
-                None => buffer
-                    .insert(Buffer::new(BOUNCE_BYTES as usize).map_err(|e| Error::from_io(&e))?),
-            };
-            let mut done = 0;
-            for offset in sectors.clone().step_by(buffer.len()) {
-                let place = |at: u64| {
-                    u32::try_from(at.saturating_sub(offset))
-                        .map_or(BOUNCE_BYTES, |place| place.min(BOUNCE_BYTES))
-                        as usize
-                };
-                let wanted = place(range.start)..place(range.end);
-                let bytes = &mut buffer[..place(sectors.end)];
-                visit(Window { offset, bytes, wanted: wanted.clone(), done })?;
-                done += wanted.len();
-            }
-            Ok(())
-        })
-    }
-}
-
-/// Some whole sectors in the bounce buffer.
-struct Window<'a> {
-    /// Where they lie in the file.
-    offset: u64,
-    bytes: &'a mut [u8],
-    /// The part of `bytes` that the operation is about.
-    wanted: Range<usize>,
-    /// How many of the operation's bytes come before that part.
-    done: usize,
 }
 
 impl Blocking for Storage {

@@ -89,3 +89,17 @@ fn a_loop_device_is_the_file_behind_it() {
     assert!(compare("--read-only").unwrap().starts_with("its inode number"));
     assert!(!disk.is_unlinked(), "a device has no name to lose");
 }
+
+#[test]
+#[ignore = "needs root"]
+fn a_device_with_no_name_is_known_by_its_size() {
+    // The file behind it is gone by the time that it is opened.
+    let nameless = |size_bytes| {
+        let device = attach(&image(IN_MEMORY, size_bytes).1, "--read-only");
+        identity(&device.1)
+    };
+    let earlier = nameless(MIB);
+    assert_eq!(nameless(MIB).differs_from(&earlier), None);
+    let cause = nameless(2 * MIB).differs_from(&earlier).unwrap();
+    assert_eq!(cause, "its size in bytes is 2097152, and was 1048576");
+}

@@ -213,8 +213,9 @@ pub fn check_racing_records(disk: &Arc<dyn Backend>) {
             scope.spawn(move || {
                 let (mut rig, own) = (Rig::new(disk), (thread..RECORDS).step_by(4));
                 for round in 1..=20 {
-                    let bytes =
-                        |record: u8| [if record % 5 == 0 { 0 } else { round + record }; LEN];
+                    let bytes = |record: u8| {
+                        [if record.is_multiple_of(5) { 0 } else { round + record }; LEN]
+                    };
                     let change = |record| match record % 5 {
                         0 => Op::new(0, OpKind::Deallocate, offset(record), 520, Buffers::new()),
                         _ => rig.op(OpKind::Write, offset(record), &bytes(record)),
