@@ -39,6 +39,11 @@ pub use rig::{DISK_BYTES, HOST_NQN, NQN, Queue, Rig, Ticket};
 macro_rules! conformance_tests {
     ($fabric:expr) => {
         $crate::conformance_tests!($fabric;
+            atomicity::a_slow_read_gets_whole_blocks_and_holds_up_no_write
+            atomicity::a_slow_write_shows_no_part_of_a_block_and_holds_up_nobody
+            atomicity::a_fenced_host_s_slow_read_shows_no_later_write
+            atomicity::overlapping_operations_reach_the_disk_one_after_another
+            atomicity::a_lent_read_waits_for_a_change_in_the_disk
             data::every_size_comes_back_as_written
             data::a_full_queue_completes_in_any_order
             data::bad_commands_get_their_status

@@ -81,12 +81,21 @@ impl Rig {
     }
 
     /// As [`new`](Self::new), with other options.
-    pub fn with(mut fabric: impl Fabric, change: impl FnOnce(&mut Options)) -> Self {
+    pub fn with(fabric: impl Fabric, change: impl FnOnce(&mut Options)) -> Self {
+        Self::with_groups(fabric, 2, change)
+    }
+
+    /// As [`with`](Self::with), and with another number of poll groups.
+    pub fn with_groups(
+        mut fabric: impl Fabric,
+        groups: usize,
+        change: impl FnOnce(&mut Options),
+    ) -> Self {
         let mut options = Options::default();
         (options.max_transfer_bytes, options.pool_bytes) = (128 << 10, 8 << 20);
         change(&mut options);
         let disk = Model::new(DISK_BYTES);
-        let (target, groups) = serve(&options, &disk);
+        let (target, groups) = serve(&options, &disk, groups);
         let address = fabric.listen(&target);
         target.add_listener(NQN, &address).unwrap();
         let tight = options.pool_bytes == options.max_transfer_bytes as usize;
@@ -284,8 +293,8 @@ impl Rig {
 }
 
 /// A target that has the rig's subsystem and no listener.
-fn serve(options: &Options, disk: &Arc<Model>) -> (Target, Vec<PollGroup>) {
-    let (target, groups) = Target::manual(options, NonZero::new(2).unwrap()).unwrap();
+fn serve(options: &Options, disk: &Arc<Model>, groups: usize) -> (Target, Vec<PollGroup>) {
+    let (target, groups) = Target::manual(options, NonZero::new(groups).unwrap()).unwrap();
     let mut open = SubsystemOptions::default();
     open.allow_any_host = true;
     target.add_subsystem(NQN, &open).unwrap();

@@ -2,6 +2,7 @@
 
 #![expect(missing_docs, reason = "each name says what is checked")]
 
+pub mod atomicity;
 pub mod data;
 pub mod sharing;
 pub mod teardown;

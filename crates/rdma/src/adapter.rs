@@ -2,7 +2,6 @@
 //!
 //! Nothing here is ever exposed, so no host can name the target's memory.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -37,7 +36,7 @@ impl Adapters {
                  raise the limit on locked memory (ulimit -l), or make the pool smaller"
             ))
         })?;
-        let adapter = Arc::new(Adapter { domain, _pool: pool, lent: Mutex::default() });
+        let adapter = Arc::new(Adapter { domain, _pool: pool });
         open.push(Arc::downgrade(&adapter));
         Ok(adapter)
     }
@@ -46,25 +45,11 @@ impl Adapters {
 pub(crate) struct Adapter {
     pub domain: Domain,
     _pool: MemoryRegion,
-    /// Backends' memory, by region.
-    lent: Mutex<HashMap<u64, Weak<MemoryRegion>>>,
 }
 
 impl Adapter {
     pub fn is_engine(&self) -> bool {
         self.domain.device().attributes().provider == Provider::Engine
-    }
-
-    /// The one registration of a backend's memory.
-    pub fn register(&self, region: &Region) -> longbus_verbs::Result<Arc<MemoryRegion>> {
-        let mut lent = lock(&self.lent);
-        lent.retain(|_, registered| registered.strong_count() > 0);
-        if let Some(registered) = lent.get(&region.id()).and_then(Weak::upgrade) {
-            return Ok(registered);
-        }
-        let registered = Arc::new(self.domain.register(region, Access::LOCAL_WRITE)?);
-        lent.insert(region.id(), Arc::downgrade(&registered));
-        Ok(registered)
     }
 }
 

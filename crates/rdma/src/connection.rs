@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::{io, mem};
 
-use longbus_target::transport::{Cx, DataMut, Leases, QueueId, Request, RequestId};
+use longbus_target::transport::{Cx, DataMut, QueueId, Request, RequestId};
 use longbus_verbs::{self as verbs, Error, Mtu, Opcode, QueuePair, RemoteSlice, SendFlags};
 use longbus_wire::zerocopy::FromBytes;
 use longbus_wire::{Command, Completion, Status};
@@ -44,7 +44,6 @@ pub(crate) struct Counters {
     early_commands: u64,
     reads: u64,
     writes: u64,
-    leases: u64,
     invalidations: u64,
     send_queue_full: u64,
     read_depth_reached: u64,
@@ -79,7 +78,6 @@ pub(crate) struct Connection {
     pub context: u64,
     /// Dropped on removal, which flushes all that is posted.
     ends: Option<(Link, QueuePair)>,
-    leases: Leases,
     invalidates: bool,
     /// The path MTU, if packets are sent in bursts.
     packet_bytes: Option<usize>,
@@ -114,14 +112,6 @@ impl Connection {
             queue,
             hub: key,
             context,
-            leases: match mtu {
-                // An adapter pins what is registered: all of a sparse disk, and pages that a
-                // later deallocation takes from the disk while the adapter goes on using them.
-                None => Leases::Never,
-                // Each packet holds whole blocks, so a transfer that fails tears none.
-                Some(Mtu::B4096) => Leases::ReadsAndWrites,
-                Some(_) => Leases::Reads,
-            },
             invalidates: pair.domain().device().attributes().send_with_invalidate,
             packet_bytes: mtu.map(Mtu::bytes),
             ends: Some((Link::Accepting(handshake), pair)),
@@ -189,7 +179,7 @@ impl Connection {
         let Ok((command, data)) = Command::ref_from_prefix(capsule) else {
             return cx.disconnect_with_error(self.queue, &"its capsule is shorter than a command");
         };
-        let payload = tables.parsed.parse(command, data, self.leases);
+        let payload = tables.parsed.parse(command, data);
         let Some(id) = cx.submit(self.queue, command, payload) else { return };
         let index = id.index() as usize;
         if index >= tables.transfers.len() {
@@ -326,10 +316,7 @@ impl Connection {
         let (_, pair) = self.ends.as_ref().ok_or(Error::Flushed)?;
         let request = transfer.request.as_ref().expect("it is held");
         let len = cx.data(request).len();
-        let payload = match cx.data_mut(request) {
-            DataMut::Buffers(buffers) => Posted::Pool(mem::take(buffers)),
-            DataMut::Lease(lease) => hub.hold(lease).map(|()| Posted::Lease(lease.clone()))?,
-        };
+        let payload = Posted::Pool(mem::take(buffers_of(cx, request)));
         let mut chops = [RemoteSlice::default(); MAX_CHOPS];
         let slices = match (transfer.memory.slices(), self.packet_bytes) {
             (&[whole], Some(packet))
@@ -351,7 +338,7 @@ impl Connection {
         };
         if let Err(refused) = pair.stage(&mut hub.completions, work.id(request.id().index().into()))
         {
-            put_back(cx, hub, request, refused.payload);
+            put_back(cx, request, refused.payload);
             return Err(refused.error);
         }
         transfer.posted += 1;
@@ -364,14 +351,12 @@ impl Connection {
     pub fn complete(
         &mut self,
         cx: &mut Cx<'_>,
-        hub: &mut Hub,
         tables: &mut Tables,
         done: verbs::Completion<Posted>,
     ) {
         let index = usize::try_from(done.id).expect("it was an index");
         let transfer = &mut tables.transfers[index];
-        tables.counters.leases += u64::from(matches!(done.payload, Posted::Lease(_)));
-        put_back(cx, hub, transfer.request.as_ref().expect("it is held"), done.payload);
+        put_back(cx, transfer.request.as_ref().expect("it is held"), done.payload);
         transfer.posted -= 1;
         if let Err(error) = &done.status {
             self.fail(cx, error);
@@ -418,14 +403,16 @@ impl Connection {
 }
 
 #[inline]
-fn put_back(cx: &mut Cx<'_>, hub: &mut Hub, request: &Request, payload: Posted) {
-    match payload {
-        Posted::Pool(taken) => {
-            if let DataMut::Buffers(buffers) = cx.data_mut(request) {
-                *buffers = taken;
-            }
-        }
-        Posted::Lease(lease) => hub.release(&lease, cx.clock()),
-        Posted::Capsule(_) | Posted::Response(_) => {}
+fn put_back(cx: &mut Cx<'_>, request: &Request, payload: Posted) {
+    if let Posted::Pool(taken) = payload {
+        *buffers_of(cx, request) = taken;
+    }
+}
+
+#[inline]
+fn buffers_of<'a>(cx: &'a mut Cx<'_>, request: &Request) -> &'a mut verbs::Buffers {
+    match cx.data_mut(request) {
+        DataMut::Buffers(buffers) => buffers,
+        DataMut::Lease(_) => unreachable!("this transport takes no leases"),
     }
 }

@@ -108,7 +108,7 @@ impl Group {
                 continue;
             }
             let connection = connection.expect("a connection outlives its work requests");
-            connection.complete(cx, hub, &mut self.tables, done);
+            connection.complete(cx, &mut self.tables, done);
             if connection.has_unposted() && self.unposted.last() != Some(&index) {
                 self.unposted.push(index);
             }
@@ -235,10 +235,6 @@ impl transport::Group for Group {
             Err(_) => Some(Duration::from_millis(1)),
         };
         self.hubs.iter_mut().filter_map(|(_, hub)| patience(hub)).min()
-    }
-
-    fn tick(&mut self, cx: &mut Cx<'_>) {
-        self.hubs.iter_mut().for_each(|(_, hub)| hub.forget_idle_memory(cx.clock()));
     }
 
     fn abort(&mut self, cx: &mut Cx<'_>, request: RequestId) {

@@ -1,15 +1,11 @@
 //! What one thread's connections on one device share.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use longbus_verbs::{
-    Access, Buffer, Buffers, CompletionQueue, Device, EventFilter, Lease, Memory, MemoryRegion,
-    Notifier, Payload, QueueKind, QueuePair, Result, SharedReceiveQueue, Signalling, Size,
-    Transport,
+    Access, Buffer, Buffers, CompletionQueue, Device, EventFilter, Memory, MemoryRegion, Notifier,
+    Payload, QueueKind, QueuePair, Result, SharedReceiveQueue, Signalling, Size, Transport,
 };
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Command, Completion};
@@ -24,14 +20,11 @@ const SEND_PIECES: usize = 4;
 /// Twice the entries of the worst transfer: 64 buffers, one at a time, in 16 descriptors.
 const LEAST_SEND_DEPTH: usize = 160;
 const CACHE_LINE_BYTES: usize = 64;
-/// A registration keeps a deleted disk's memory alive, so one that is not used is let go.
-const LENT_IDLE_TIME: Duration = Duration::from_secs(5);
 
 /// What the completion queue holds for a work request.
 pub(crate) enum Posted {
     Capsule(Buffer),
     Pool(Buffers),
-    Lease(Lease),
     Response(Completion),
 }
 
@@ -41,17 +34,9 @@ impl Payload for Posted {
         match self {
             Self::Capsule(buffer) => Memory::Buffer(buffer),
             Self::Pool(buffers) => Memory::Buffers(buffers),
-            Self::Lease(lease) => Memory::Lease(lease),
             Self::Response(completion) => Memory::Bytes(completion.as_bytes()),
         }
     }
-}
-
-/// A backend's memory that is registered.
-struct Lent {
-    _registration: Arc<MemoryRegion>,
-    posted: usize,
-    last_used: Duration,
 }
 
 pub(crate) struct Hub {
@@ -61,8 +46,6 @@ pub(crate) struct Hub {
     pub batch: Vec<longbus_verbs::Completion<Posted>>,
     receives: SharedReceiveQueue,
     _capsules: MemoryRegion,
-    /// By region.
-    lent: BTreeMap<u64, Lent>,
     pub events: Notifier,
     pub adapter: Arc<Adapter>,
     pub connections: usize,
@@ -108,7 +91,6 @@ impl Hub {
             batch: Vec::with_capacity(1024),
             receives,
             _capsules: capsules,
-            lent: BTreeMap::new(),
             events: device.notify(EventFilter::FATAL)?,
             connections: 0,
             max_connections: entries.saturating_sub(depth) / sends,
@@ -135,30 +117,5 @@ impl Hub {
     #[inline]
     pub fn recycle(&mut self, buffer: Buffer) -> Result<()> {
         Ok(self.receives.stage_receive(&mut self.completions, 0, Posted::Capsule(buffer))?)
-    }
-
-    /// Keeps the memory of `lease` registered until it is [released](Self::release).
-    #[inline]
-    pub fn hold(&mut self, lease: &Lease) -> Result<()> {
-        let lent = match self.lent.entry(lease.region().id()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Lent {
-                _registration: self.adapter.register(lease.region())?,
-                posted: 0,
-                last_used: Duration::ZERO,
-            }),
-        };
-        lent.posted += 1;
-        Ok(())
-    }
-
-    #[inline]
-    pub fn release(&mut self, lease: &Lease, now: Duration) {
-        let lent = self.lent.get_mut(&lease.region().id()).expect("it was held");
-        (lent.posted, lent.last_used) = (lent.posted - 1, now);
-    }
-
-    pub fn forget_idle_memory(&mut self, now: Duration) {
-        self.lent.retain(|_, lent| lent.posted > 0 || now < lent.last_used + LENT_IDLE_TIME);
     }
 }

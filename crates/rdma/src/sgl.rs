@@ -32,27 +32,25 @@ impl HostMemory {
 
     /// Reads the SGL of a command, which `data` followed in its capsule.
     #[inline]
-    pub fn parse<'a>(&mut self, command: &Command, data: &'a [u8], leases: Leases) -> Payload<'a> {
+    pub fn parse<'a>(&mut self, command: &Command, data: &'a [u8]) -> Payload<'a> {
         (self.count, self.invalidate) = (0, None);
         let sgl = command.sgl;
         let payload = match sgl.identifier {
-            Keyed::ADDRESS | Keyed::INVALIDATE => self.add(&[sgl.into()], leases),
+            Keyed::ADDRESS | Keyed::INVALIDATE => self.add(&[sgl.into()]),
             Sgl::IN_CAPSULE => locate(&sgl, data).map(Payload::InCapsule),
             Keyed::LIST => locate(&sgl, data).and_then(|list| {
                 let list = <[Keyed]>::ref_from_bytes(list).ok().filter(|list| !list.is_empty());
-                // A transfer that fails between two descriptors could tear a block.
-                let leases = if leases == Leases::Never { leases } else { Leases::Reads };
-                self.add(list.ok_or(Status::INVALID_SGL_SEGMENT)?, leases)
+                self.add(list.ok_or(Status::INVALID_SGL_SEGMENT)?)
             }),
             // Hosts leave the descriptor of a command without data blank.
-            0 if sgl.length == 0 => Ok(Payload::Transferred(0, leases)),
+            0 if sgl.length == 0 => Ok(Payload::Transferred(0, Leases::Never)),
             _ => Err(Status::SGL_DESCRIPTOR_TYPE_INVALID),
         };
         payload.unwrap_or_else(Payload::Refused)
     }
 
     #[inline]
-    fn add(&mut self, list: &[Keyed], leases: Leases) -> Result<Payload<'static>, Status> {
+    fn add(&mut self, list: &[Keyed]) -> Result<Payload<'static>, Status> {
         if list.len() > self.slices.len() {
             return Err(Status::INVALID_SGL_DESCRIPTOR_COUNT);
         }
@@ -69,7 +67,9 @@ impl HostMemory {
             self.count += usize::from(len > 0);
             total += len;
         }
-        Ok(Payload::Transferred(total, leases))
+        // A device moves data packet by packet, at the host's pace. In a disk's own memory that would
+        // either mix blocks with other commands' or hold those up.
+        Ok(Payload::Transferred(total, Leases::Never))
     }
 }
 

@@ -290,13 +290,14 @@ impl Group for Wires {
                     Ok(ToTarget::Command(command, bytes)) => {
                         let len = command.sgl.length.get();
                         let payload = match bytes.is_empty() {
-                            true => Payload::Transferred(len, Leases::ReadsAndWrites),
+                            true => Payload::Transferred(len, Leases::Reads),
                             false => Payload::InCapsule(&bytes),
                         };
                         self.commands += u64::from(cx.submit(*queue, &command, payload).is_some());
                     }
                     Ok(ToTarget::Data(id, bytes)) => match self.fetching.remove(&id) {
                         Some(request) if bytes.len() == cx.data(&request).len() => {
+                            cx.fetch_in_place(&request, || true);
                             cx.data_mut(&request).write_at(0, &bytes);
                             cx.fetched(request);
                         }
@@ -585,9 +586,7 @@ mod tests {
         let mut rig = Rig::new(Switch::default());
         let host = rig.host();
         rig.disk.set(|it| it.lend = true);
-        rig.stall(host.io, true);
-        rig.start_write(host.io, 0, &[1; 512]);
-        rig.until(|rig| rig.disk.leases() == 1);
-        assert_eq!(rig.total(|group| group.buffers_held), 0);
+        rig.write(host.io, 0, &[1; 512]);
+        assert_eq!((rig.disk.commits(), rig.disk.contents(0..512)), (1, vec![1; 512]));
     }
 }

@@ -13,6 +13,7 @@ mod message;
 mod migrate;
 mod nvm;
 mod offload;
+mod ordering;
 mod pause;
 mod queue;
 mod request;
@@ -211,7 +212,8 @@ impl PollGroup {
         self.each_member(|group, cx| {
             shortest = [shortest, group.prepare_sleep(cx)].into_iter().flatten().min();
         });
-        if self.core.actions.is_empty() { shortest } else { Some(Duration::ZERO) }
+        let has_work = !self.core.actions.is_empty() || self.core.lock_released;
+        if has_work { Some(Duration::ZERO) } else { shortest }
     }
 
     fn wait(&mut self, patience: Option<Duration>) {

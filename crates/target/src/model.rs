@@ -34,7 +34,7 @@ pub use self::controller::{Controller, Registers};
 pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, Shutdown};
 pub(crate) use self::counters::{Class, Counters};
 pub use self::counters::{CommandTotals, IoTotals};
-pub(crate) use self::locks::RangeLocks;
+pub(crate) use self::locks::{Claim, RangeLocks};
 pub(crate) use self::namespace::{Gate, Namespace, Policy};
 pub use self::retained::Retained;
 pub(crate) use self::retained::{GroupCounters, Lineage};

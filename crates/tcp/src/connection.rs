@@ -21,7 +21,7 @@ use self::deaf::Deafness;
 use crate::group::Counters;
 use crate::options::Options;
 use crate::receive::Receiver;
-use crate::send::Outbox;
+use crate::send::{ATOMIC_UNIT_BYTES, Outbox, SEND_BYTES};
 
 /// How long a termination request is given to reach the host. Closing a socket with unread data
 /// resets it, which could discard the request on its way.
@@ -85,7 +85,7 @@ impl Connection {
         }
         // A response that carries no data has left its queue, so the core cannot count it.
         let commands = self.outbox.data_pdus() + usize::from(self.options.queue_depth);
-        let limit = commands * HEADER_BYTES_PER_COMMAND;
+        let limit = commands * HEADER_BYTES_PER_COMMAND + ATOMIC_UNIT_BYTES;
         if self.outbox.header_bytes() > limit + self.inherited_bytes {
             cx.disconnect_with_error(self.queue, &"it sends commands but reads no responses");
         }
@@ -101,6 +101,9 @@ impl Connection {
         } else {
             self.send_plain(cx, counters)
         };
+        if !matches!(sent, Ok(true)) {
+            self.outbox.stop_waiting(cx);
+        }
         let drained = match sent {
             Ok(drained) => drained,
             Err(error) => return self.lost(cx, Some(error)),
@@ -116,13 +119,13 @@ impl Connection {
                 self.lost(cx, Some(error));
             }
         }
-        if self.lingering && drained {
+        if self.lingering && drained && self.outbox.is_empty() {
             // If this fails, the host has hung up, and the next read says so.
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }
 
-    /// Returns whether everything has been sent.
+    /// Returns whether the socket took all that could be sent.
     #[inline]
     fn send_plain(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) -> io::Result<bool> {
         #[cfg(test)]
@@ -130,21 +133,31 @@ impl Connection {
             return drained;
         }
         while !self.outbox.is_empty() {
-            let mut gather = Gather::default();
-            self.outbox.gather(cx, &mut gather);
-            counters.sends += 1;
-            let (sent, offered) = match gather.send(&self.socket) {
-                Ok(sent) => (sent, gather.bytes()),
-                Err(error) if is_transient(&error) => break,
-                Err(error) => return Err(error),
-            };
-            counters.sent_bytes += sent as u64;
-            self.outbox.advance(cx, sent);
-            if sent < offered {
+            self.outbox.lock(cx, SEND_BYTES);
+            if self.outbox.waits_for_write() {
                 break;
             }
+            let mut gather = Gather::default();
+            self.outbox.gather(cx, &mut gather);
+            let offered = gather.bytes();
+            let result = gather.send(&self.socket);
+            let sent = *result.as_ref().unwrap_or(&0);
+            counters.sends += 1;
+            counters.sent_bytes += sent as u64;
+            self.outbox.unlock(cx, sent);
+            match result {
+                Err(error) if !is_transient(&error) => return Err(error),
+                _ if sent < offered => return Ok(false),
+                _ => {}
+            }
         }
-        Ok(self.outbox.is_empty())
+        Ok(true)
+    }
+
+    /// Whether it has to be [sent](Self::send) to again although the socket announces nothing.
+    #[inline]
+    pub fn waits_for_write(&self) -> bool {
+        self.outbox.waits_for_write()
     }
 
     /// The socket has ended or failed.

@@ -31,7 +31,7 @@ pub(crate) struct Group {
     handshakes: Handshakes,
     /// Every connection receives into this, so an idle one has no buffer of its own.
     receive_buffer: Buffer,
-    /// Connections that have something new to send.
+    /// Connections that have something new to send, or that wait for a write to end.
     unsent: Vec<u32>,
     counters: Counters,
     /// The connection that last had something to read, and how many times in a row it was that one.
@@ -115,6 +115,8 @@ impl transport::Group for Group {
             Some(connection) => connection.close(cx, &mut self.counters),
             None => self.handshakes.remove(cx, queue),
         }
+        // One that lingers may have a read that waits for a write.
+        self.unsent.push(queue.index());
         self.drop_if_finished(cx, index);
     }
 
@@ -124,6 +126,7 @@ impl transport::Group for Group {
         };
         if event.writable {
             connection.send_all(cx, &mut self.counters);
+            self.unsent.extend(connection.waits_for_write().then_some(token));
         }
         if event.readable {
             connection.receive(cx, &mut self.receive_buffer, &mut self.counters);
@@ -143,10 +146,15 @@ impl transport::Group for Group {
     }
 
     fn flush(&mut self, cx: &mut Cx<'_>) {
-        for index in self.unsent.drain(..) {
-            if let Some(connection) = &mut self.connections[index as usize] {
+        self.unsent.retain(|&index| {
+            self.connections[index as usize].as_mut().is_some_and(|connection| {
                 connection.send(cx, &mut self.counters);
-            }
+                connection.waits_for_write()
+            })
+        });
+        if self.unsent.len() > 1 {
+            self.unsent.sort_unstable();
+            self.unsent.dedup();
         }
     }
 

@@ -350,7 +350,7 @@ fn payload<'a>(command: &Command, body: &Body<'a>, framing: Framing) -> Payload<
         // A digest must be of the very bytes that are sent, and a lease may change meanwhile.
         Sgl::TRANSPORT if framing.data_digest() => Payload::Transferred(len, Leases::Never),
         // A write is stored only when all of it has come, so a lost connection tears no block.
-        Sgl::TRANSPORT => Payload::Transferred(len, Leases::Reads),
+        Sgl::TRANSPORT => Payload::Transferred(len, Leases::UnlockedReads),
         _ if command.direction(len) == Direction::None => Payload::Transferred(0, Leases::Never),
         Sgl::IN_CAPSULE if command.direction(len) != Direction::ControllerToHost => {
             let offset = usize::try_from(command.sgl.address.get()).unwrap_or(usize::MAX);

@@ -1,5 +1,6 @@
 //! What waits to be sent. It makes no system call.
 
+mod leases;
 mod withdraw;
 
 use std::collections::VecDeque;
@@ -7,18 +8,20 @@ use std::ops::Range;
 
 use longbus_memory::Gather;
 use longbus_target::transport::{Answer, Cx, Data, Request};
-use longbus_wire::Completion;
 use longbus_wire::tcp::{self, Fatal, Framing, Initialize, Transfer, flag, kind};
+use longbus_wire::{Command, Completion};
 
 pub(crate) use self::withdraw::Rest;
 
 /// Sent headers are dropped from the front of a backlog once there are this many bytes of them.
 const COMPACT_BYTES: usize = 8 << 10;
 /// The most to offer in one call. With more, the start has left the cache before the peer's turn.
-const SEND_BYTES: usize = 1000 << 10;
+pub(crate) const SEND_BYTES: usize = 1000 << 10;
 /// While the pool is scarce, a read goes out in PDUs of up to this much, so that it can be withdrawn
 /// between two of them.
 pub(crate) const PIECE_BYTES: usize = 32 << 10;
+/// The most that hosts are told is written as one.
+pub(crate) const ATOMIC_UNIT_BYTES: usize = 4096;
 
 /// A stream of headers and digests, with the data of reads to be spliced in.
 #[derive(Default)]
@@ -31,6 +34,10 @@ pub(crate) struct Outbox {
     splices: VecDeque<Splice>,
     /// How much of the first splice has been sent.
     data_sent: usize,
+    /// How many splices, from the first, may be sent now.
+    locked: usize,
+    /// The splice after those waits for a write to end.
+    waiting: bool,
     /// The reads that were withdrawn midway: each one's identifier, and how much of it the host gets
     /// from its earlier run.
     delivered: Vec<(u16, usize)>,
@@ -103,10 +110,9 @@ impl Outbox {
             return self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
         }
         if len > PIECE_BYTES && cx.is_pool_scarce() {
-            let piece = withdraw::piece_bytes(cx, &request);
-            while len - start > piece {
-                self.put_data(cx.data(&request), cid, 0, start..start + piece);
-                start += piece;
+            while let Some(end) = withdraw::piece_end(cx, &request, start) {
+                self.put_data(cx.data(&request), cid, 0, start..end);
+                start = end;
             }
         }
         let implied = self.success_flag
@@ -145,17 +151,21 @@ impl Outbox {
         splice.request.as_ref().or_else(later).expect("a request's last PDU has it")
     }
 
-    /// Lists what is unsent, as far as `gather` has room.
+    /// Lists what is unsent, as far as it is [locked](Self::lock) and `gather` has room.
     pub fn gather<'a>(&'a self, cx: &'a Cx<'_>, gather: &mut Gather<'a>) {
         let (mut from, mut skip) = (self.headers_sent, self.data_sent);
         for (index, splice) in self.splices.iter().enumerate() {
+            if index == self.locked {
+                gather.push(&self.headers[from..self.start_of(splice)]);
+                return;
+            }
             let rest = splice.part.start + skip..splice.part.end;
             let fits = gather.push(&self.headers[from..splice.at])
                 && match cx.data(self.owner(index, splice)) {
                     Data::Lease(lease) => gather.push_lease(lease, rest),
                     Data::Buffers(all) => all.slices(rest).all(|one| gather.push(one)),
                 };
-            if !fits || gather.bytes() >= SEND_BYTES {
+            if !fits {
                 return;
             }
             (from, skip) = (splice.at, 0);
@@ -163,15 +173,23 @@ impl Outbox {
         gather.push(&self.headers[from..]);
     }
 
-    /// Copies the start of what is unsent to `room`, and returns how much that was.
+    /// Copies the start of what is unsent to `room`, as far as it is [locked](Self::lock), and
+    /// returns how much that was.
     pub fn copy(&self, cx: &Cx<'_>, room: &mut [u8]) -> usize {
         let (mut from, mut skip, mut filled) = (self.headers_sent, self.data_sent, 0);
         for (index, splice) in self.splices.iter().map(Some).chain([None]).enumerate() {
-            let headers = &self.headers[from..splice.map_or(self.headers.len(), |next| next.at)];
+            let end = match splice {
+                Some(splice) if index < self.locked => splice.at,
+                Some(splice) => self.start_of(splice),
+                None => self.headers.len(),
+            };
+            let headers = &self.headers[from..end];
             let len = headers.len().min(room.len() - filled);
             room[filled..][..len].copy_from_slice(&headers[..len]);
             filled += len;
-            let Some(splice) = splice.filter(|_| filled < room.len()) else { break };
+            let Some(splice) = splice.filter(|_| filled < room.len() && index < self.locked) else {
+                break;
+            };
             let len = (splice.part.len() - skip).min(room.len() - filled);
             cx.data(self.owner(index, splice))
                 .read_at(splice.part.start + skip, &mut room[filled..][..len]);
@@ -180,8 +198,13 @@ impl Outbox {
         filled
     }
 
+    /// Where in `headers` the unsent part of a splice's PDU starts.
+    fn start_of(&self, splice: &Splice) -> usize {
+        splice.at.saturating_sub(splice.around.0).max(self.headers_sent)
+    }
+
     /// Moves past `sent` bytes, freeing the requests whose data is out.
-    pub fn advance(&mut self, cx: &mut Cx<'_>, mut sent: usize) {
+    fn advance(&mut self, cx: &mut Cx<'_>, mut sent: usize) {
         while let Some(splice) = self.splices.front() {
             let headers = sent.min(splice.at - self.headers_sent);
             let data = (sent - headers).min(splice.part.len() - self.data_sent);
@@ -193,6 +216,7 @@ impl Outbox {
                 break;
             };
             self.data_sent = 0;
+            self.locked -= 1;
             if let Some(request) = done.request {
                 cx.free(request);
             }
@@ -216,6 +240,15 @@ impl Outbox {
             .flat_map(|splice| splice.request)
             .for_each(|request| cx.free(request));
     }
+}
+
+/// The first place from `offset` on where a read of `len` bytes can be cut without parting an
+/// atomic unit. What follows it may come from a later look at the disk.
+fn next_boundary(read: &Command, len: usize, offset: usize) -> usize {
+    let block_bytes = len / read.block_count() as usize;
+    let blocks = (ATOMIC_UNIT_BYTES / block_bytes).max(1);
+    let before = usize::try_from(read.slba() % blocks as u64).unwrap_or(0) * block_bytes;
+    (before + offset).next_multiple_of(blocks * block_bytes) - before
 }
 
 #[inline]

@@ -22,7 +22,7 @@ impl Rig {
         set_up: impl FnOnce(&Target),
         meddle: impl FnOnce(&mut Parcel) + Send,
     ) -> Result<(), Error> {
-        let (new, mut groups) = serve(&self.options, &self.disk);
+        let (new, mut groups) = serve(&self.options, &self.disk, self.groups.len());
         let (old, mut new) = (self.target.clone(), Arc::new(new));
         let ports = self.without_hosts(&mut groups, || {
             new.pause(PATIENCE)?;

@@ -215,13 +215,3 @@ fn requests_wait_for_credits() {
     memory.read_at(0, &mut read);
     assert!(read == bytes[..LEN]);
 }
-
-#[test]
-fn a_lent_disk_needs_no_buffers() {
-    let mut rig = Rig::new(Rdma::default());
-    let io = rig.host().io;
-    rig.disk.set(|it| it.lend = true);
-    rig.write(io, 0, &noise(1, 65536));
-    assert!(rig.read(io, 0, 65536) == noise(1, 65536));
-    rig.until(|rig| counter(rig, "leases") == 2);
-}

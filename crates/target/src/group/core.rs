@@ -46,6 +46,10 @@ pub(crate) struct Core {
     pub(super) tallies: Vec<Tally>,
     /// Requests in [`Stage::Blocked`], oldest first, among some that have left it.
     pub blocked: VecDeque<RequestId>,
+    /// A request of this group may have been granted the blocks that it waits for.
+    pub lock_released: bool,
+    /// Reads that are answered from a lease, and are no longer allowed.
+    pub revoked: Vec<RequestId>,
     /// No more commands are taken.
     pub draining: bool,
     /// No socket is read, and no command that waits is started.
@@ -76,6 +80,8 @@ impl Core {
             actions: VecDeque::new(),
             tallies: Vec::new(),
             blocked: VecDeque::new(),
+            lock_released: false,
+            revoked: Vec::new(),
             draining: false,
             paused: false,
             spinning: false,
@@ -105,6 +111,7 @@ impl Core {
             }
             moved = true;
         }
+        moved |= mem::take(&mut self.lock_released);
         if moved {
             self.retry_blocked();
         }
@@ -117,6 +124,7 @@ impl Core {
     /// Whether a request waits for something that another thread may bring about in silence.
     pub fn needs_retry(&self) -> bool {
         !self.blocked.is_empty()
+            || !self.revoked.is_empty()
             || self.admission.waits_for_pool()
             || !self.views.throttling.is_empty()
     }

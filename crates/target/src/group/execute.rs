@@ -66,38 +66,41 @@ impl Core {
         let Some(key) = slot.view.filter(|_| slot.step == Step::Range(OpKind::Write)) else {
             return false;
         };
-        let view = &mut self.views[key];
-        let result = (!view.is_fenced(slot.byte_range(), false))
-            .then(|| view.channel.write_now(slot.offset_bytes, bytes));
-        result.flatten().map(|result| self.stepped(id, OpKind::Write, result)).is_some()
+        let result = self.store(key, slot.offset_bytes, bytes);
+        result.map(|result| self.stepped(id, OpKind::Write, result)).is_some()
     }
 
-    /// Serves a read or write from the backend's own memory. Returns false if it cannot.
+    /// Serves a read from the backend's own memory. Returns false if it cannot.
     #[inline]
     pub(super) fn borrow(&mut self, id: RequestId) -> bool {
+        let slot = &self.slots[id];
         // Reads that were set aside run again only once the host has taken all others.
-        let Some(key) = self.slots[id].view.filter(|_| !self.is_held_up(id)) else { return false };
-        let (slot, view) = (&mut self.slots[id], &mut self.views[key]);
-        let access = match (slot.step, slot.leases) {
-            (Step::Range(OpKind::Read), Leases::Reads | Leases::ReadsAndWrites) => Access::Read,
-            (Step::Range(OpKind::Write), Leases::ReadsAndWrites)
-                if !view.is_fenced(slot.byte_range(), false) =>
-            {
-                Access::Write
-            }
-            _ => return false,
-        };
-        slot.lease = view.channel.lend(access, slot.offset_bytes, slot.len as usize);
+        let is_wanted = slot.step == Step::Range(OpKind::Read)
+            && slot.leases != Leases::Never
+            && !self.is_held_up(id);
+        if !is_wanted || !self.lend(id, Access::Read) {
+            return false;
+        }
+        self.stepped(id, OpKind::Read, Ok(()));
+        true
+    }
+
+    /// Gives a request a lease on its range, locked unless the transport locks it by itself.
+    #[inline]
+    fn lend(&mut self, id: RequestId, access: Access) -> bool {
+        let writes = access == Access::Write;
+        let needs_lock = writes || self.slots[id].leases != Leases::UnlockedReads;
+        let Some(key) = self.slots[id].view else { return false };
+        if needs_lock && !self.try_lock_blocks(id, writes) {
+            return false;
+        }
+        let slot = &mut self.slots[id];
+        slot.lease = self.views[key].channel.lend(access, slot.offset_bytes, slot.len as usize);
         if slot.lease.is_none() {
+            self.unlock_blocks(id);
             return false;
         }
         slot.started = true;
-        if access == Access::Read {
-            self.stepped(id, OpKind::Read, Ok(()));
-        } else {
-            slot.changing = slot.byte_range();
-            self.fetch(id);
-        }
         true
     }
 
@@ -112,26 +115,25 @@ impl Core {
         let Some(key) = slot.view.filter(|_| is_wanted && slot.stage == Stage::Fetching) else {
             return false;
         };
-        let view = &mut self.views[key];
-        let is_open = self.queues[slot.queue.index as usize].is_open();
+        let range = slot.byte_range();
         if slot.lease.is_none()
-            && is_open
+            && self.queues[slot.queue.index as usize].is_open()
             && is_at_hand()
-            && !view.is_fenced(slot.byte_range(), false)
+            && !self.views[key].is_fenced(range.clone(), false)
+            && self.lend(id, Access::Write)
         {
-            slot.lease = view.channel.lend(Access::Write, slot.offset_bytes, slot.len as usize);
-            if slot.lease.is_some() {
-                (slot.started, slot.changing) = (true, slot.byte_range());
-            }
+            self.slots[id].changing = range;
         }
-        slot.lease.is_some()
+        self.slots[id].lease.is_some()
     }
 
     #[inline]
     pub(super) fn end_lease(&mut self, id: RequestId, end: LeaseEnd) -> Result<(), Error> {
         let slot = &mut self.slots[id];
         let (Some(lease), Some(key)) = (slot.lease.take(), slot.view) else { return Ok(()) };
-        self.views[key].channel.end_lease(lease, end)
+        let result = self.views[key].channel.end_lease(lease, end);
+        self.unlock_blocks(id);
+        result
     }
 
     pub(super) fn backend_completed(&mut self, completion: Completion) {
@@ -160,6 +162,7 @@ impl Core {
     }
 
     pub(super) fn retry_blocked(&mut self) {
+        self.copy_revoked_leases();
         for _ in 0..self.blocked.len() {
             if let Some(id) =
                 self.blocked.pop_front().filter(|&id| self.slots.is(id, Stage::Blocked))
@@ -232,16 +235,24 @@ impl Core {
     /// Submits an operation, and returns it if it ended at once.
     #[inline]
     fn start_op(&mut self, id: RequestId, (kind, offset, len): Work) -> Option<Completion> {
+        let range = offset..offset + len;
         let slot = &mut self.slots[id];
-        let view = &mut self.views[slot.view?];
+        let key = slot.view?;
+        let changes = slot.step.changes_disk() && !range.is_empty();
+        slot.changing = if changes { range.clone() } else { 0..0 };
+        let may_start = if changes && self.views[key].is_fenced(range.clone(), slot.locked) {
+            // What it waits for may need these blocks.
+            self.unlock_blocks(id);
+            false
+        } else {
+            self.views[key].is_uncontended() || self.lock_blocks(id, range.clone(), changes)
+        };
+        let slot = &mut self.slots[id];
+        let view = &mut self.views[key];
         let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
         let op = Op::new(id.to_tag(), kind, offset, len, data);
-        slot.changing = if slot.step.changes_disk() { offset..offset + len } else { 0..0 };
         let submitted =
-            match !slot.changing.is_empty() && view.is_fenced(slot.changing.clone(), slot.locked) {
-                true => Submitted::Full(op),
-                false => view.channel.submit(&mut self.io, op),
-            };
+            if may_start { view.channel.submit(&mut self.io, op) } else { Submitted::Full(op) };
         if let Submitted::Done(completion) = submitted {
             slot.started = true;
             return Some(completion);
@@ -252,13 +263,19 @@ impl Core {
             slot.restore(op);
             self.block(id);
         } else {
-            (slot.stage, slot.started) = (Stage::Executing, true);
+            slot.stage = Stage::Executing;
+            slot.started = true;
+            if slot.claim.is_none() {
+                // It was uncontended, so the lock is granted.
+                self.lock_blocks(id, range, changes);
+            }
         }
         None
     }
 
     #[inline]
     fn take_back(&mut self, id: RequestId, completion: Completion) -> Result<(), Error> {
+        self.unlock_blocks(id);
         let slot = &mut self.slots[id];
         slot.stage = Stage::Received;
         slot.restore(completion.op);

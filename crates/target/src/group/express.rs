@@ -45,14 +45,12 @@ impl Core {
             return None;
         };
         self.queue_mut(queue).advance();
-        let (view, len) = (&mut self.views[plain.view], plain.len);
         let (mut written, mut lease) = (None, None);
-        if !plain.writes && plain.leases != Leases::Never {
-            lease = view.channel.lend(Access::Read, plain.offset_bytes, len as usize);
-        } else if !in_capsule.is_empty()
-            && !view.is_fenced(plain.offset_bytes..plain.offset_bytes + u64::from(len), false)
-        {
-            written = view.channel.write_now(plain.offset_bytes, in_capsule);
+        if !plain.writes && plain.leases == Leases::UnlockedReads {
+            let channel = &mut self.views[plain.view].channel;
+            lease = channel.lend(Access::Read, plain.offset_bytes, plain.len as usize);
+        } else if !in_capsule.is_empty() {
+            written = self.store(plain.view, plain.offset_bytes, in_capsule);
         }
         if written == Some(Ok(())) {
             return Some(self.answer(queue, command, plain, None));
@@ -65,7 +63,7 @@ impl Core {
                 (slot.stage, slot.started, slot.lease) = (Stage::Responding, true, lease);
                 return Some(self.answer(queue, command, plain, Some(Request { id, queue })));
             }
-            None if plain.leases == Leases::ReadsAndWrites && self.borrow(id) => {}
+            None if plain.leases != Leases::UnlockedReads && self.borrow(id) => {}
             None => self.find_buffers(id, in_capsule),
         }
         None
@@ -152,11 +150,13 @@ impl Core {
         if slot.stage != Stage::Responding
             || slot.step != Step::Range(OpKind::Read)
             || slot.aborter.is_some()
+            || !slot.barriers.is_empty()
         {
             return false;
         }
         let (Some(key), Some(lease)) = (slot.view, slot.lease.take()) else { return false };
-        slot.view = None;
+        self.unlock_blocks(id);
+        self.slots[id].view = None;
         // Nothing is stored when a lease is abandoned, so nothing can have failed.
         let _ = self.views[key].channel.end_lease(lease, LeaseEnd::Abandon);
         self.views.leave(key);

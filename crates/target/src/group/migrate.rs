@@ -122,7 +122,7 @@ impl Core {
             place,
             len: slot.len,
             lend_reads: slot.leases != Leases::Never,
-            lend_writes: slot.leases == Leases::ReadsAndWrites,
+            lend_writes: false,
             data: ByteBuf::from(data),
             partner,
             doom: slot.doom.map(|status| status.code().to_be_bytes().into()),
@@ -191,12 +191,8 @@ impl Core {
             return Err(malformed("a command's data has an impossible length"));
         }
         let id = self.enter(queue, &command);
-        let leases = match (saved.lend_reads, saved.lend_writes) {
-            (false, _) => Leases::Never,
-            (true, false) => Leases::Reads,
-            (true, true) => Leases::ReadsAndWrites,
-        };
-        let refusal = self.check(id, Payload::Transferred(len, leases)).err();
+        // The format does not say whether the transport locks its leases.
+        let refusal = self.check(id, Payload::Transferred(len, Leases::Never)).err();
         let (slot, now_ns) = (&mut self.slots[id], self.clock.instant_ns());
         slot.doom = saved.doom.map(|(sct, sc)| Status::new(sct, sc)).or(refusal);
         slot.since = self.clock.ago(saved.age);

@@ -299,6 +299,7 @@ impl Core {
     pub(super) fn release_memory(&mut self, id: RequestId) {
         // Nothing is stored when a lease is abandoned, so nothing can have failed.
         let _ = self.end_lease(id, LeaseEnd::Abandon);
+        self.unlock_blocks(id);
         self.release_buffers(id);
     }
 

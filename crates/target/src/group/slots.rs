@@ -11,7 +11,7 @@ use longbus_wire::{Command, Completion, Status};
 use super::small;
 use super::staged::{Cursor, Phase};
 use crate::Protection;
-use crate::model::{Barrier, Class, Need};
+use crate::model::{Barrier, Claim, Class, Need};
 use crate::transport::{Leases, QueueId, RequestId};
 
 /// The arrival time of a request that another target has put in the counters already.
@@ -125,6 +125,8 @@ pub(crate) struct Slot {
     pub partner: Option<RequestId>,
     /// It has locked its range.
     pub locked: bool,
+    /// The blocks that it has locked, or waits for.
+    pub claim: Option<Claim>,
     /// What its latest operation or lease changes.
     pub changing: Range<u64>,
     /// A flush must follow the change.

@@ -11,10 +11,11 @@ use longbus_wire::Status;
 use slab::Slab;
 use uuid::Uuid;
 
+use super::ordering::Contention;
 use super::slots::Slot;
 use super::{Core, Message, Queue, Stage};
 use crate::model::{Barrier, Gate, Namespace, Need, Rights};
-use crate::transport::{QueueId, RequestId};
+use crate::transport::{Leases, QueueId, RequestId};
 
 pub(crate) struct View {
     pub channel: Box<dyn Channel>,
@@ -26,6 +27,9 @@ pub(crate) struct View {
     pub special: bool,
     pub gate: Gate,
     pub blocks: u64,
+    pub contention: Contention,
+    /// Requests that have locked blocks of it, or wait to.
+    pub claims: usize,
     /// Requests that are bound to it.
     pub users: usize,
     /// Buffers of requests that are in the backend or blocked before it.
@@ -139,6 +143,7 @@ impl Core {
 
     #[inline]
     pub(super) fn unbind(&mut self, id: RequestId) {
+        self.unlock_blocks(id);
         let slot = &mut self.slots[id];
         let Some(key) = slot.view.take() else { return };
         let view = &mut self.views[key];
@@ -178,6 +183,8 @@ impl Core {
             special: namespace.protection.is_some() || !namespace.handlers.is_empty(),
             gate: namespace.gate(),
             blocks: namespace.blocks(),
+            contention: Contention::of(&namespace, &self.shared),
+            claims: 0,
             namespace,
             users: 0,
             buffers_held: 0,
@@ -198,7 +205,8 @@ impl Core {
             queue.grants.retain(|grant| grant.view != key);
         }
         for id in self.users_of(key) {
-            let slot = &self.slots[id];
+            // Stopping one may have closed the queue of the next.
+            let Some(slot) = self.slots.find(id) else { continue };
             let controller = self.queue(slot.queue).controller.as_ref();
             if let Some(Err(status)) = controller.map(|of| of.rights(namespace).check(slot.need)) {
                 self.stop(id, status, barrier);
@@ -235,7 +243,8 @@ impl Core {
     ) {
         let Some(key) = self.views.find(namespace) else { return };
         for id in self.users_of(key) {
-            let controller = self.queue(self.slots[id].queue).controller.as_ref();
+            let Some(slot) = self.slots.find(id) else { continue };
+            let controller = self.queue(slot.queue).controller.as_ref();
             if controller.is_some_and(|of| hosts.contains(&of.host())) {
                 self.stop(id, Status::PREEMPTED_AND_ABORTED, barrier);
             }
@@ -259,8 +268,13 @@ impl Core {
         }
         let slot = &mut self.slots[id];
         match slot.stage {
-            // A lease keeps its own memory alive, so a slow host holds nothing up.
             Stage::Responding if slot.lease.is_none() => self.unbind(id),
+            // Any other lease is locked until it ends, and so shows no later write.
+            Stage::Responding if slot.leases == Leases::UnlockedReads => {
+                slot.barriers.push(barrier.clone());
+                self.revoked.push(id);
+                self.copy_revoked_leases();
+            }
             Stage::Executing | Stage::Fetching | Stage::Blocked if slot.view.is_some() => {
                 slot.doom.get_or_insert(status);
                 slot.barriers.push(barrier.clone());

@@ -1,14 +1,19 @@
 //! Ranges of a disk that a fused pair has to itself.
 
+mod blocks;
+
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use self::blocks::BlockLocks;
+pub(crate) use self::blocks::Claim;
 use super::lock;
 
 /// While no range is locked, a write pays one load for this.
 #[derive(Default)]
 pub(crate) struct RangeLocks {
+    pub blocks: BlockLocks,
     any: AtomicBool,
     /// Each range, and whether somebody has waited for it.
     held: Mutex<Vec<(Range<u64>, bool)>>,

@@ -44,10 +44,15 @@ pub enum Leases {
     /// Never: for example because it must digest what it sends.
     #[default]
     Never,
-    /// For reads.
+    /// For reads. Writes to a lent range wait until the request is freed, so this is for a
+    /// transport that copies the data without waiting for its host.
     Reads,
-    /// For writes too. Data then reaches the disk as it arrives, even if the transfer fails.
+    /// As [`Reads`](Self::Reads). A write is lent memory by [`Cx::fetch_in_place`].
     ReadsAndWrites,
+    /// For reads that wait for their host. The transport [locks](Cx::lock_lease) a lease each time
+    /// that it copies from it, and copies whole blocks. [`Cx::data`] may turn into buffers between
+    /// two of those times.
+    UnlockedReads,
 }
 
 /// The memory of a request.
@@ -216,6 +221,22 @@ impl Cx<'_> {
     pub fn data(&self, request: &Request) -> Data<'_> {
         let slot = &self.core.slots[request.id];
         slot.lease.as_ref().map_or(Data::Buffers(&slot.data), Data::Lease)
+    }
+
+    /// Keeps writes away from a request's lease, if it has one. It must be
+    /// [unlocked](Self::unlock_lease) or freed within this call of the transport.
+    ///
+    /// Returns false if a write is in the way. The request then waits for its turn, and later writes
+    /// wait behind it: call this again in each [`Group::flush`](super::Group::flush), or unlock it.
+    #[inline]
+    pub fn lock_lease(&mut self, request: &Request) -> bool {
+        self.core.lock_lease(request.id)
+    }
+
+    /// Lets writes change a request's lease again.
+    #[inline]
+    pub fn unlock_lease(&mut self, request: &Request) {
+        self.core.unlock_blocks(request.id);
     }
 
     /// Whether a request that has its response could run again with no harm, as a Read can.

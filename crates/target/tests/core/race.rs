@@ -9,12 +9,14 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use longbus_block::{Backend, MemoryDisk};
+use longbus_block::{Backend, FileDisk, FileOptions, MemoryDisk};
 use longbus_conformance::tcp::Tcp;
 use longbus_conformance::{Fabric, Model, NQN, simulation};
-use longbus_host::{Controller, Error, Namespace, Queue, Reserve};
-use longbus_target::{NamespaceOptions, Options, SubsystemOptions, Target};
-use longbus_wire::Status;
+use longbus_host::{Controller, Data, Error, Namespace, Queue, Reserve};
+use longbus_target::{NamespaceOptions, Options, Protection, SubsystemOptions, Target};
+use longbus_wire::opcode::nvm;
+use longbus_wire::protection::{Format, Guard, Type};
+use longbus_wire::{Command, Status};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 const HOSTS: u8 = 3;
@@ -27,6 +29,14 @@ fn race<T: Send>(
     disk: Arc<dyn Backend>,
     work: impl Fn(u8, &mut Queue, &Namespace) -> T + Sync,
 ) -> Vec<T> {
+    race_on(disk, &NamespaceOptions::default(), work)
+}
+
+fn race_on<T: Send>(
+    disk: Arc<dyn Backend>,
+    namespace: &NamespaceOptions,
+    work: impl Fn(u8, &mut Queue, &Namespace) -> T + Sync,
+) -> Vec<T> {
     let (mut options, mut open) = (Options::default(), SubsystemOptions::default());
     let allowed = sched_getaffinity(None).unwrap();
     options.cpus =
@@ -34,7 +44,7 @@ fn race<T: Send>(
     (options.spin, open.allow_any_host) = (Duration::ZERO, true);
     let target = Target::start(&options).unwrap();
     target.add_subsystem(NQN, &open).unwrap();
-    target.add_namespace(NQN, disk, &NamespaceOptions::default()).unwrap();
+    target.add_namespace(NQN, disk, namespace).unwrap();
     let address = Tcp::default().listen(&target);
     target.add_listener(NQN, &address).unwrap();
     let connect = |host| {
@@ -284,4 +294,65 @@ fn a_counter_on_a_memory_disk_loses_no_increment() {
     let mut wins = wins.concat();
     wins.sort_unstable();
     assert!(wins.len() as u64 >= CALLS / 2 && wins.iter().copied().eq(0..wins.len() as u64));
+}
+
+/// Half of the queues rewrite a few blocks, each with one byte throughout, and the others read them.
+fn assert_blocks_never_mix(disk: Arc<dyn Backend>, options: &NamespaceOptions) {
+    const BLOCK: usize = 4096;
+    const READS: usize = 600;
+    let readers = AtomicU64::new(QUEUES as u64 / 2);
+    let mixed = race_on(disk, options, |index, queue, namespace| {
+        let mut rng = Rng::with_seed(index.into());
+        let mut bytes = vec![0; 32 * BLOCK];
+        while index % 2 == 0 && readers.load(SeqCst) > 0 {
+            let len = [1, 1, 32][rng.usize(..3)] * BLOCK;
+            match rng.u8(..8) {
+                0 => drop(
+                    queue
+                        .execute(Command::blocks(nvm::WRITE_ZEROES, 1, 0, 31), Data::None)
+                        .unwrap(),
+                ),
+                _ => queue.write(namespace, 0, &vec![rng.u8(1..); len]).unwrap(),
+            }
+        }
+        if index % 2 == 0 {
+            return 0;
+        }
+        // A protected block that is mixed fails its check.
+        let is_mixed = |_: &usize| {
+            queue.read(namespace, 0, &mut bytes).is_err()
+                || bytes.chunks(BLOCK).any(|block| block[1..] != block[..BLOCK - 1])
+        };
+        let mixed = (0..READS).filter(is_mixed).count();
+        readers.fetch_sub(1, SeqCst);
+        mixed
+    });
+    assert_eq!(mixed, [0; QUEUES]);
+}
+
+#[test]
+fn blocks_of_a_memory_disk_never_mix() {
+    let disk = Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap());
+    assert_blocks_never_mix(disk, &NamespaceOptions::default());
+}
+
+#[test]
+fn a_protected_block_never_parts_from_its_information() {
+    let mut options = NamespaceOptions::default();
+    options.protection = Some(Protection::new(Format::new(Type::One, Guard::Crc16), true));
+    assert_blocks_never_mix(Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap()), &options);
+}
+
+#[test]
+fn blocks_of_a_file_never_mix() {
+    let on_storage = env!("CARGO_TARGET_TMPDIR");
+    for (folder, direct) in [("/dev/shm", false), (on_storage, false), (on_storage, true)] {
+        let file = tempfile::NamedTempFile::new_in(folder).unwrap();
+        file.as_file().set_len(1 << 20).unwrap();
+        let mut options = FileOptions::default();
+        options.block_bytes = 4096;
+        options.direct = direct;
+        let disk = Arc::new(FileDisk::open(file.path(), &options).unwrap());
+        assert_blocks_never_mix(disk, &NamespaceOptions::default());
+    }
 }

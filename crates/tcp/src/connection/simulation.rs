@@ -46,9 +46,10 @@ impl Connection {
     pub(super) fn send_ration(&mut self, cx: &mut Cx<'_>) -> Option<io::Result<bool>> {
         ration(Sender::Target, |most| {
             let mut bytes = vec![0; most];
+            self.outbox.lock(cx, most);
             let len = self.outbox.copy(cx, &mut bytes);
             let sent = self.socket.write(&bytes[..len]).unwrap_or(0);
-            self.outbox.advance(cx, sent);
+            self.outbox.unlock(cx, sent);
             sent
         })?;
         Some(Ok(self.outbox.is_empty()))

@@ -1,4 +1,4 @@
-//! A connection's system calls when it uses TLS. Data is copied, so leases are safe to send.
+//! A connection's system calls when it uses TLS.
 
 use std::io;
 
@@ -40,7 +40,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Packs the outbox into full records. Returns whether everything has been sent.
+    /// Packs the outbox into full records. Returns whether the socket took all that could be sent.
     #[inline(never)]
     pub(super) fn send_records(
         &mut self,
@@ -49,8 +49,9 @@ impl Connection {
     ) -> io::Result<bool> {
         let Self { tls: Some(session), socket, outbox, .. } = self else { return Ok(true) };
         counters.sends += session.send(socket, |record| {
+            outbox.lock(cx, record.len());
             let len = outbox.copy(cx, record);
-            outbox.advance(cx, len);
+            outbox.unlock(cx, len);
             counters.sent_bytes += len as u64;
             len
         })?;

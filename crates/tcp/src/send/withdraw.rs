@@ -1,11 +1,11 @@
 //! Taking reads out of an outbox, to be run again: by this target, or by one that takes over.
 
-use std::mem;
+use std::{iter, mem};
 
 use longbus_target::transport::{Cx, Data, Request, RequestId};
 use longbus_wire::tcp::Framing;
 
-use super::{Outbox, PIECE_BYTES, Splice};
+use super::{Outbox, PIECE_BYTES, Splice, next_boundary};
 
 /// What is left of an outbox without the PDUs of reads that have not begun.
 pub(crate) struct Rest {
@@ -21,17 +21,17 @@ enum Fate {
     Kept(usize),
 }
 
-/// The most of a request's data that goes into one PDU while the pool is scarce.
+/// While the pool is scarce: where the PDU that begins at `start` ends, unless it is the last.
 #[cold]
-pub(super) fn piece_bytes(cx: &Cx<'_>, request: &Request) -> usize {
-    match cx.data(request) {
-        // Whole blocks, since another run may find other data.
-        Data::Buffers(all) if cx.is_repeatable(request) => {
-            let block_bytes = all.len() / cx.command(request).block_count() as usize;
-            (PIECE_BYTES / block_bytes).max(1) * block_bytes
-        }
-        data => data.len(),
+pub(super) fn piece_end(cx: &Cx<'_>, request: &Request, start: usize) -> Option<usize> {
+    let Data::Buffers(all) = cx.data(request) else { return None };
+    if !cx.is_repeatable(request) || all.len() - start <= PIECE_BYTES {
+        return None;
     }
+    // Whole units, since another run may find other data.
+    let boundary = |offset| next_boundary(cx.command(request), all.len(), offset);
+    let ends = iter::successors(Some(boundary(start + 1)), |&end| Some(boundary(end + 1)));
+    ends.take_while(|&end| end <= start + PIECE_BYTES).last()
 }
 
 impl Outbox {
