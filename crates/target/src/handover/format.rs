@@ -66,6 +66,8 @@ pub(crate) struct Controller {
     pub granted_queues: Option<u16>,
     pub keep_alive_ms: u32,
     pub extended_formats: bool,
+    #[serde(default)]
+    pub retry_delays: bool,
     pub events: Events,
     /// Entries of the error log, newest first.
     pub errors: Vec<ByteArray<64>>,

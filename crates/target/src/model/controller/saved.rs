@@ -28,6 +28,7 @@ impl Controller {
             granted_queues: state.granted_queues,
             keep_alive_ms: state.keep_alive_ms,
             extended_formats: state.extended_formats,
+            retry_delays: state.retry_delays,
             errors: state.errors.iter().map(|&entry| ByteArray::new(transmute!(entry))).collect(),
             events: format::Events {
                 enabled: events.enabled,
@@ -64,7 +65,7 @@ impl Controller {
             granted_queues: saved.granted_queues,
             keep_alive_ms: saved.keep_alive_ms,
             extended_formats: saved.extended_formats,
-            retry_delays: false,
+            retry_delays: saved.retry_delays,
             errors: saved.errors.into_iter().map(|entry| transmute!(entry.into_array())).collect(),
             events: Events {
                 enabled: events.enabled,
