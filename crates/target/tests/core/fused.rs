@@ -28,8 +28,9 @@ fn a_bad_pair_gets_its_statuses_and_writes_nothing() {
     let mut rig = rig();
     let (host, [compare, write]) = (rig.host(), halves(0, 512));
     add_disk(&rig, Model::new(512));
-    let id: Namespace = rig.identify(host.admin, cns::NAMESPACE, 1);
-    let most = (usize::from(id.nacwu.get()) + 1) * 512;
+    let id: Controller = rig.identify(host.admin, cns::CONTROLLER, 0);
+    let namespace: Namespace = rig.identify(host.admin, cns::NAMESPACE, 1);
+    let most = (usize::from(namespace.nacwu.get()) + 1) * 512;
     let as_opcode = |opcode, mut half: Command| {
         half.opcode = opcode;
         half
