@@ -11,7 +11,7 @@ use longbus_wire::Status;
 use super::slots::Slot;
 use super::{Core, Queue, Stage, Step};
 use crate::model::Gate;
-use crate::transport::{Payload, RequestId};
+use crate::transport::{Leases, Payload, RequestId};
 
 /// Linux times a command out after 30 seconds. Hosts that count their retries last longer the
 /// longer each is held.
@@ -60,6 +60,10 @@ impl Core {
                 let waits = matches!(slot.stage, Stage::Throttled | Stage::AwaitingBuffers);
                 if waits && slot.partner.is_none() {
                     slot.stage = Stage::Held;
+                }
+                // A slow host must not keep the namespace from draining.
+                if slot.stage == Stage::Responding && slot.leases == Leases::UnlockedReads {
+                    self.revoked.push(id);
                 }
             }
             self.views[key].drained.push(drained);
