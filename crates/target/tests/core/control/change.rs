@@ -66,7 +66,7 @@ pub fn empty_file() -> NamedTempFile {
 fn await_holding(rig: &mut Rig, io: longbus_conformance::Queue) {
     rig.until(|rig| {
         let stalled = rig.disk.stalled();
-        rig.submit(io, blocks(nvm::READ, 0, 512), Data::In(512));
+        rig.submit(io, blocks(nvm::READ, 8192, 512), Data::In(512));
         rig.settle();
         let held = rig.disk.stalled() == stalled;
         if !held {
