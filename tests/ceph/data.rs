@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::thread;
+use std::time::SystemTime;
 
 use longbus_host::Data;
 use longbus_host::wire::feature::notice;
@@ -13,7 +14,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::rig::{
-    Gateway, Host, Image, NQN, PATIENCE, eventually, is_blocklisted, run, run_json, status,
+    Gateway, Host, Image, NQN, TIMEOUT, eventually, is_blocklisted, run, run_json, status,
 };
 
 const MIB: usize = 1 << 20;
@@ -104,7 +105,7 @@ fn a_resize_reaches_the_hosts_of_every_gateway_unprompted() {
         hosts.iter().for_each(|host| host.enable_events(notice::NAMESPACES_CHANGED).unwrap());
         resize();
         for mut host in hosts {
-            assert!(host.next_event(PATIENCE).unwrap().is_some());
+            assert!(host.next_event(TIMEOUT).unwrap().is_some());
             let namespace = host.namespace(1).unwrap();
             assert_eq!(namespace.size_bytes(), bytes as u64);
             host.io_queue(2).unwrap().write(&namespace, bytes as u64 / 512 - 1, &[1; 512]).unwrap();
@@ -177,8 +178,8 @@ fn a_gateway_that_stops_in_good_order_leaves_nothing_behind() {
 
 /// Hosts of each gateway add to one counter, which fills `len` bytes at block `first`.
 fn race(gateways: &[Gateway], first: u64, len: usize, rounds: u8) {
-    let won = |gateway: &Gateway| {
-        let mut host = gateway.host(1);
+    let won = |gateway: &Gateway, host| {
+        let mut host = gateway.host(host);
         let mut swap = |from: u8| {
             host.queue.compare_and_write(
                 &host.namespace,
@@ -190,7 +191,8 @@ fn race(gateways: &[Gateway], first: u64, len: usize, rounds: u8) {
         (0..rounds).filter(|&from| swap(from).unwrap()).collect::<Vec<_>>()
     };
     let mut wins: Vec<_> = thread::scope(|scope| {
-        let racers = gateways.iter().chain(gateways).map(|gateway| scope.spawn(|| won(gateway)));
+        let racers = gateways.iter().chain(gateways).zip(1..);
+        let racers = racers.map(|(gateway, host)| scope.spawn(move || won(gateway, host)));
         racers.collect::<Vec<_>>().into_iter().flat_map(|racer| racer.join().unwrap()).collect()
     });
     wins.sort_unstable();
@@ -268,6 +270,15 @@ fn gateways_take_turns_with_an_exclusive_lock_and_outlive_its_holder() {
     gateways[0].freeze();
     holder.send_write(2);
     assert_eq!(other.write(3), Status::SUCCESS);
+    // Breaking the lock has cut its time on the blocklist to an hour.
+    let evicted = image.ledger()["evicted"].as_object().unwrap().values().next().unwrap().clone();
+    eventually("it is on the blocklist for years", || {
+        let list = String::from_utf8(run("ceph osd blocklist ls")).unwrap();
+        let prefix = format!("{} ", evicted["member"]["address"].as_str().unwrap());
+        let until = list.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap();
+        let this_year = 1970 + SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() / 31_556_952;
+        until[..4].parse::<u64>().unwrap() > this_year + 5
+    });
     gateways[0].signal(Signal::CONT);
     gateways[0].await_recovery();
     let mut again = gateways[0].host(1);

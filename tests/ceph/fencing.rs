@@ -24,13 +24,13 @@ fn holder_and_rival(one: &Gateway, other: &Gateway) -> (Host, Host) {
 }
 
 /// A gateway whose librbd sends two writes a second, and holds the rest back.
-fn slow_gateway(image: &Image) -> Gateway {
+pub fn slow_gateway(image: &Image) -> Gateway {
     let table = format!(r#"disk = "rbd:rbd/{}", ceph.rbd_qos_write_iops_limit = "2""#, image.0);
     Gateway::with_namespaces(&format!("{{ {table} }}"))
 }
 
 /// Leaves some writes of `byte` inside a slow gateway's librbd, beyond recall.
-fn queue_up(host: &mut Host, byte: u8) {
+pub fn queue_up(host: &mut Host, byte: u8) {
     (0..9).for_each(|_| host.send_write(byte));
     host.queue.wait().unwrap().unwrap().success().unwrap();
 }

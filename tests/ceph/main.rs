@@ -1,7 +1,11 @@
 //! Gateways in front of Ceph. The ignored tests need the cluster that tests/root/ceph.test starts.
 
 mod data;
+mod failover;
 mod fencing;
+mod identifiers;
+mod library;
+mod osds;
 mod outage;
 mod rig;
 mod settings;

@@ -10,7 +10,7 @@ use longbus_host::{AnaState, Controller, Data};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::rig::{Gateway, Image, PATIENCE, cluster_file, eventually};
+use crate::rig::{Gateway, Image, TIMEOUT, cluster_file, eventually};
 
 fn signal(daemon: &str, signal: Signal) {
     let pid = fs::read_to_string(cluster_file(&format!("{daemon}.pid"))).unwrap();
@@ -18,7 +18,7 @@ fn signal(daemon: &str, signal: Signal) {
 }
 
 fn states_after_event(controller: &Controller) -> Vec<AnaState> {
-    controller.next_event(PATIENCE).unwrap().expect("no event came");
+    controller.next_event(TIMEOUT).unwrap().expect("no event came");
     controller.ana_groups().unwrap().iter().map(|group| group.state).collect()
 }
 

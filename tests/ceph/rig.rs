@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 pub const NQN: &str = "nqn.2026-12.org.example:ceph";
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file of the cluster. Ceph's own default places are never used.
 pub fn cluster_file(name: &str) -> PathBuf {
@@ -44,7 +45,7 @@ pub fn run_json(line: &str) -> Value {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "it never came about that {what}");
+        assert!(began.elapsed() < TIMEOUT, "it never came about that {what}");
         thread::sleep(Duration::from_millis(100));
     }
 }
@@ -122,9 +123,14 @@ impl Gateway {
 
     /// Serves these tables of namespaces from a file.
     pub fn with_namespaces(tables: &str) -> Self {
+        Self::with_subsystem(&format!("namespace = [{tables}]"))
+    }
+
+    /// Serves a subsystem with these lines from a file.
+    pub fn with_subsystem(lines: &str) -> Self {
         let text = format!(
             "listen = [\"tcp://127.0.0.1:0\"]\n[[subsystem]]\nnqn = \"{NQN}\"\n\
-             allow_any_host = true\nnamespace = [{tables}]"
+             allow_any_host = true\n{lines}"
         );
         Self::start("--config file", |command| {
             fs::write(command.get_current_dir().unwrap().join("file"), text).unwrap();
@@ -196,11 +202,15 @@ impl Gateway {
     }
 
     pub fn connect(&self, host: u8) -> Controller {
+        self.try_connect(host).unwrap()
+    }
+
+    pub fn try_connect(&self, host: u8) -> Result<Controller, Error> {
         let (subsystem, mut options) = (self.subsystem(), Options::new());
         (options.host_nqn, options.host_id) = (format!("nqn.host{host}"), Some([host; 16]));
-        (options.timeout, options.keep_alive_timeout) = (PATIENCE, Duration::ZERO);
+        (options.timeout, options.keep_alive_timeout) = (TIMEOUT, Duration::ZERO);
         let address = subsystem["listeners"][0].as_str().unwrap().parse().unwrap();
-        Controller::connect(&address, subsystem["nqn"].as_str().unwrap(), &options).unwrap()
+        Controller::connect(&address, subsystem["nqn"].as_str().unwrap(), &options)
     }
 
     pub fn host(&self, host: u8) -> Host {
@@ -252,6 +262,22 @@ impl Host {
     pub fn register(&mut self, key: u64) {
         assert_eq!(self.reserve(Reserve::Register { key, persist: Some(true) }), Status::SUCCESS);
     }
+}
+
+/// Has `host` write far from the start of the disk all through `action`.
+pub fn while_busy(mut host: Host, action: impl FnOnce()) {
+    let mut write = move || host.queue.write(&host.namespace, 16_384, &[9; 512]).unwrap();
+    write();
+    let (running, ended) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            while ended.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+                write();
+            }
+        });
+        let _running = running;
+        action();
+    });
 }
 
 pub fn status<T>(result: Result<T, Error>) -> Status {

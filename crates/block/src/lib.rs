@@ -60,4 +60,4 @@ pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;
 pub use record::{FileRecord, Record};
 pub use room::memory_limit_bytes;
-pub use sharing::{Event, Sharing, Watcher};
+pub use sharing::{Change, Event, Inquiry, Sharing, Watcher};

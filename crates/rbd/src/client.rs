@@ -11,8 +11,9 @@ use std::{env, ptr, slice};
 use crate::ffi::{self, Api, Handle, check, text};
 use crate::options::{FIXED, Options};
 
-/// How long a gateway that was shut out stays on the blocklist: 30 days.
-const BLOCKLIST_SECONDS: u32 = 2_592_000;
+/// How long a gateway that was shut out stays on the blocklist: ten years, which no frozen
+/// process outlasts.
+const BLOCKLIST_SECONDS: u32 = 315_360_000;
 /// The attribute that holds an object's [`Stamp`].
 const STAMP: &CStr = c"stamp";
 /// Settings that only [`Options::ceph`] overrides.
@@ -64,7 +65,8 @@ impl Client {
             Refusal::new(ErrorKind::Unsupported, error, "install librbd1, of Ceph 16.2 or later")
         })?;
         let arguments = env::var("CEPH_ARGS").unwrap_or_default();
-        let (user, mut handle) = (options.user(&arguments).map(text).transpose()?, Handle::NONE);
+        let user = options.user(&arguments).map(text).transpose()?;
+        let mut handle = Handle::NONE;
         // SAFETY: the name is null or ends in a zero.
         check(unsafe { (api.rados_create)(&mut handle, ffi::optional(user.as_ref())) })?;
         let client = Self { api, handle };
@@ -95,7 +97,8 @@ impl Client {
         let given = options.ceph.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         let given = given.filter(|(name, _)| !matches!(*name, "conf" | "user"));
         for (name, value) in PREFERRED.into_iter().chain(given).chain(FIXED) {
-            let (key, value) = (text(name)?, text(value)?);
+            let key = text(name)?;
+            let value = text(value)?;
             // SAFETY: both end in a zero.
             if unsafe { (self.api.rados_conf_set)(self.handle, key.as_ptr(), value.as_ptr()) } < 0 {
                 let cause = format!("Ceph does not take the setting {name:?} = {value:?}");
@@ -174,7 +177,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn open(client: &Arc<Client>, id: i64, namespace: Option<&str>) -> io::Result<Self> {
-        let (api, namespace) = (client.api, text(namespace.unwrap_or_default())?);
+        let api = client.api;
+        let namespace = text(namespace.unwrap_or_default())?;
         let mut handle = Handle::NONE;
         // SAFETY: the client is connected.
         check(unsafe { (api.rados_ioctx_create2)(client.handle, id, &mut handle) })?;
@@ -192,7 +196,8 @@ impl Pool {
 
     /// Reads up to `most` bytes of an object at one instant.
     pub fn read(&self, object: &CStr, most: usize) -> io::Result<Vec<u8>> {
-        let (read, mut bytes) = (self.client.api.rados_read, vec![0; most]);
+        let read = self.client.api.rados_read;
+        let mut bytes = vec![0; most];
         // SAFETY: the buffer has that length.
         let len =
             check(unsafe { read(self.handle, object.as_ptr(), bytes.as_mut_ptr(), most, 0) })?;
@@ -202,7 +207,8 @@ impl Pool {
 
     /// The stamp that an object was last [stored](Self::store) with.
     pub fn stamp(&self, object: &CStr) -> io::Result<Stamp> {
-        let (get, mut stamp) = (self.client.api.rados_getxattr, [0; _]);
+        let get = self.client.api.rados_getxattr;
+        let mut stamp = [0; _];
         // SAFETY: the buffer has that length.
         check(unsafe {
             get(self.handle, object.as_ptr(), STAMP.as_ptr(), stamp.as_mut_ptr(), stamp.len())
@@ -219,7 +225,10 @@ impl Pool {
         contents: &[u8],
     ) -> io::Result<bool> {
         let change = Change::new(self.client.api);
-        let (api, op, name, len) = (change.api, change.handle, STAMP.as_ptr(), new.len());
+        let api = change.api;
+        let op = change.handle;
+        let name = STAMP.as_ptr();
+        let len = new.len();
         // SAFETY: the operation is live, and copies the bytes, which have the lengths given.
         let result = unsafe {
             match old {
@@ -239,23 +248,27 @@ impl Pool {
     }
 
     /// Sends `message` to all who watch an object, and waits up to `seconds` for their answers.
-    pub fn notify(&self, object: &CStr, message: &[u8; 16], seconds: u64) -> io::Result<Answers> {
-        let (api, mut reply, mut len) = (self.client.api, ptr::null_mut(), 0);
-        let (name, message) = (object.as_ptr(), message.as_ptr());
+    pub fn notify(&self, object: &CStr, message: &[u8], seconds: u64) -> io::Result<Answers> {
+        let api = self.client.api;
+        let mut reply = ptr::null_mut();
+        let mut len = 0;
+        let message_len = message.len().try_into().map_err(io::Error::other)?;
         // SAFETY: the message has that length.
         let result = unsafe {
             (api.rados_notify2)(
                 self.handle,
-                name,
-                message,
-                16,
+                object.as_ptr(),
+                message.as_ptr(),
+                message_len,
                 seconds * 1000,
                 &mut reply,
                 &mut len,
             )
         };
-        let (mut acks, mut count, mut late, mut late_count) =
-            (ptr::null_mut(), 0, ptr::null_mut(), 0);
+        let mut acks = ptr::null_mut();
+        let mut count = 0;
+        let mut late = ptr::null_mut();
+        let mut late_count = 0;
         let mut answers =
             Answers { by_client: BTreeMap::new(), timed_out: result == -libc::ETIMEDOUT };
         // SAFETY: the reply is Ceph's own, of that length. So are the lists made from it, which are
@@ -265,8 +278,11 @@ impl Pool {
             if len > 0 && decode(reply, len, &mut acks, &mut count, &mut late, &mut late_count) == 0
             {
                 let acks_given = if count == 0 { &[] } else { slice::from_raw_parts(acks, count) };
-                let sized = acks_given.iter().filter(|ack| ack.payload_len == 1);
-                answers.by_client.extend(sized.map(|ack| (ack.client, *ack.payload)));
+                for ack in acks_given.iter().filter(|ack| ack.payload_len > 0) {
+                    let len = ack.payload_len.try_into().unwrap_or(0);
+                    let answer = slice::from_raw_parts(ack.payload, len);
+                    answers.by_client.insert(ack.client, answer.to_vec());
+                }
                 (api.rados_free_notify_response)(acks, count, late);
             }
             (api.rados_buffer_free)(reply);
@@ -275,11 +291,12 @@ impl Pool {
     }
 
     /// Answers a notification, without waiting. One that is lost counts as silence.
-    pub fn answer(&self, object: &CStr, notification: u64, watch: u64, answer: u8) {
+    pub fn answer(&self, object: &CStr, notification: u64, watch: u64, answer: &[u8]) {
         let ack = self.client.api.rados_notify_ack;
-        // SAFETY: the one byte is copied.
+        let len = answer.len().try_into().unwrap_or(0);
+        // SAFETY: the answer has that length, and is copied.
         let _: c_int =
-            unsafe { ack(self.handle, object.as_ptr(), notification, watch, &answer, 1) };
+            unsafe { ack(self.handle, object.as_ptr(), notification, watch, answer.as_ptr(), len) };
     }
 }
 
@@ -292,7 +309,8 @@ impl Drop for Pool {
 
 /// What came of a notification.
 pub struct Answers {
-    pub by_client: BTreeMap<u64, u8>,
+    /// None is empty.
+    pub by_client: BTreeMap<u64, Vec<u8>>,
     /// Some watcher did not answer.
     pub timed_out: bool,
 }

@@ -5,18 +5,21 @@ use std::io::{self, ErrorKind};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::Duration;
 
-use longbus_block::{Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Sharing, Submitted};
+use longbus_block::{
+    Backend, Change, Channel, Error, Info, Io, Op, OpKind, OpenError, Sharing, Submitted,
+};
 
+use crate::clearance::Ticket;
 use crate::client::Refusal;
 use crate::gate::now;
 use crate::gateway::Gateway;
 use crate::image::Identity;
-use crate::request::{Request, SECTOR_BYTES};
+use crate::request::{self, Request, SECTOR_BYTES};
 use crate::{ImageName, Options, ffi};
 
 /// How long opening waits for the cluster.
-const OPEN_PATIENCE: Duration = Duration::from_secs(10);
-/// The most changes of which a channel remembers when they came.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+/// The most changes that a channel remembers having turned away.
 const MOST_WAITING: usize = 65_536;
 
 /// Attempts to open that were given up, but which Ceph has not ended. While there is one for a
@@ -55,7 +58,8 @@ impl RbdDisk {
         let read_only = options.read_only || name.snapshot.is_some();
         let disk = Self { gateway: join(name, options)?, read_only };
         let state = disk.gateway.state();
-        let (size_bytes, features) = (state.size_bytes, state.features);
+        let size_bytes = state.size_bytes;
+        let features = state.features;
         drop(state);
         if size_bytes == 0 || !size_bytes.is_multiple_of(block) {
             let cause = format!("{size_bytes} bytes is not one or more whole {block}-byte blocks");
@@ -72,18 +76,19 @@ impl RbdDisk {
 
     fn refuses(&self, op: &Op) -> Option<Error> {
         match op.kind {
+            _ if !request::is_well_formed(op) => Some(Error::Os(libc::EINVAL)),
             OpKind::Read | OpKind::Flush => None,
             _ if self.read_only => Some(Error::ReadOnly),
             OpKind::Write | OpKind::WriteZeroes | OpKind::Deallocate => None,
             OpKind::CompareAndWrite => {
-                let (state, len) = (self.gateway.state(), op.len_bytes);
-                let whole = len >= SECTOR_BYTES as u64 && op.data.len() as u64 == 2 * len;
+                let state = self.gateway.state();
+                let len = op.len_bytes;
                 let in_one_object =
                     op.offset_bytes % state.stripe_bytes + len <= state.stripe_bytes;
                 // What goes straight to the object would miss the journal, or the migration.
                 let bypasses = len > SECTOR_BYTES as u64
                     && state.features & (ffi::FEATURE_JOURNALING | ffi::FEATURE_MIGRATING) != 0;
-                (!whole || !in_one_object || bypasses).then_some(Error::NotAtomic)
+                (!in_one_object || bypasses).then_some(Error::NotAtomic)
             }
             _ => Some(Error::Os(libc::EOPNOTSUPP)),
         }
@@ -100,7 +105,7 @@ fn join(name: &ImageName, options: &Options) -> Result<Arc<Gateway>, Refusal> {
     }
     let (outcome, opened) = mpsc::channel();
     let gateway = Gateway::start(name, options, outcome)?;
-    match opened.recv_timeout(OPEN_PATIENCE) {
+    match opened.recv_timeout(OPEN_TIMEOUT) {
         Ok(outcome) => outcome.map(|()| gateway),
         Err(_) => {
             gateway.leave();
@@ -122,13 +127,17 @@ impl Drop for RbdDisk {
 
 impl Backend for RbdDisk {
     fn info(&self) -> Info {
-        let (gateway, state) = (&self.gateway, self.gateway.state());
+        let gateway = &self.gateway;
+        let state = gateway.state();
         let uuid = gateway.identity.get().map(Identity::uuid).unwrap_or_default();
         let block_bytes = gateway.options.block_bytes;
         let size_bytes = state.size_bytes - state.size_bytes % u64::from(block_bytes);
         let mut info = Info::new(format!("{gateway:?}"), uuid, size_bytes, block_bytes);
-        (info.physical_block_bytes, info.read_only, info.volatile_cache) =
-            (4096, self.read_only, false);
+        // A change is atomic within a stripe unit, which is a power of two.
+        info.atomic_blocks = state.stripe_bytes >= block_bytes.into();
+        info.physical_block_bytes = if state.stripe_bytes >= 4096 { 4096 } else { block_bytes };
+        info.read_only = self.read_only;
+        info.volatile_cache = false;
         info.compare_and_write_boundary_bytes = Some(state.stripe_bytes);
         info
     }
@@ -166,8 +175,8 @@ impl Backend for RbdDisk {
 
 struct RbdChannel {
     disk: Arc<RbdDisk>,
-    /// When each change that was turned away first came, by its tag. Some will never return.
-    waiting: HashMap<u64, Duration>,
+    /// The changes that were turned away, by their tags. Some will never return.
+    waiting: HashMap<u64, Ticket>,
 }
 
 impl Channel for RbdChannel {
@@ -175,16 +184,21 @@ impl Channel for RbdChannel {
         if let Some(error) = self.disk.refuses(&op) {
             return Submitted::Done(op.complete(Err(error)));
         }
-        let (now, changes) = (now(), !matches!(op.kind, OpKind::Read | OpKind::Flush));
-        let came = changes.then(|| self.waiting.remove(&op.tag).unwrap_or(now));
-        if let Some((session, pass)) = self.disk.gateway.admit(now, came) {
+        let now = now();
+        let mut ticket = (!matches!(op.kind, OpKind::Read | OpKind::Flush)).then(|| {
+            let range = op.offset_bytes..op.offset_bytes + op.len_bytes;
+            let change = Change { host: op.host, range };
+            let known = self.waiting.remove(&op.tag).filter(|ticket| ticket.change == change);
+            known.unwrap_or_else(|| Ticket::new(change, now))
+        });
+        if let Some((session, pass)) = self.disk.gateway.admit(now, ticket.as_mut()) {
             Request::start(op, session, pass, io.completer().clone());
             return Submitted::Pending;
         }
         if self.waiting.len() >= MOST_WAITING {
             self.waiting.clear();
         }
-        self.waiting.extend(came.map(|came| (op.tag, came)));
+        self.waiting.extend(ticket.map(|ticket| (op.tag, ticket)));
         Submitted::Full(op)
     }
 }

@@ -21,7 +21,7 @@ mod tests {
     fn a_ledger_with_any_byte_changed_is_refused_or_usable() {
         let mut ledger = Ledger::new();
         ledger.members.insert(11, Member::new("192.0.2.1:0/5".into(), &[1, 2, 65535].into()));
-        let stored = ledger.encode().unwrap();
+        let stored = ledger.encode().unwrap().trim_ascii_end().to_vec();
         let with =
             |at: usize, byte| use_ledger(&[&stored[..at], &[byte], &stored[at + 1..]].concat());
         let changes = (0..stored.len()).flat_map(|at| b"09-\n".map(|byte| with(at, byte)));

@@ -2,12 +2,15 @@
 //!
 //! A host that gives up on one gateway sends its writes to another, and then newer ones. So a write
 //! passes only on recent proof that every other gateway has finished its earlier writes, or is on
-//! the blocklist. `docs/ceph.md` has the whole argument.
+//! the blocklist, and once they have no older command of its host for the same bytes.
+//! `docs/ceph.md` has the whole argument.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::clearance::{Clearances, Ticket};
 
 /// The most operations that one disk has in flight.
 const DEPTH: usize = 1024;
@@ -46,6 +49,9 @@ pub struct Gate {
     pub record_revision: u64,
     pub proof: Option<Proof>,
     pub wants_roll_call: bool,
+    /// There are other members, and all of them answer inquiries.
+    pub inquires: bool,
+    pub clearances: Clearances,
     in_flight: usize,
     /// How many changes of each epoch are in flight.
     changes: BTreeMap<u64, usize>,
@@ -82,24 +88,31 @@ impl Gate {
         !self.has_lapsed(now) && now < self.heard + UNREACHABLE_AFTER
     }
 
-    /// Lets an operation pass if it can. For a change, `came` is when it was first offered.
-    pub fn admit(&mut self, now: Duration, came: Option<Duration>) -> Option<Pass> {
+    /// Lets an operation pass if it can. A change has a ticket, the same each time it is offered.
+    pub fn admit(&mut self, now: Duration, ticket: Option<&mut Ticket>) -> Option<Pass> {
+        let epoch = ticket.is_some().then_some(self.epoch);
         if self.has_lapsed(now)
             || self.in_flight >= DEPTH
-            || came.is_some_and(|came| !self.is_in_touch(now) || !self.covers(came))
+            || ticket.is_some_and(|ticket| !self.is_in_touch(now) || !self.allows(ticket))
         {
             return None;
         }
         self.in_flight += 1;
-        let epoch = came.map(|_| self.epoch);
         epoch.inspect(|&epoch| *self.changes.entry(epoch).or_default() += 1);
         Some(Pass { epoch })
+    }
+
+    /// It asks for all that the change lacks at once.
+    fn allows(&mut self, ticket: &mut Ticket) -> bool {
+        let is_cleared = !self.inquires || self.clearances.clear(ticket);
+        self.covers(ticket.came) && is_cleared
     }
 
     fn covers(&mut self, came: Duration) -> bool {
         let proof = self.proof.filter(|proof| proof.revision >= self.record_revision);
         let within = |limit| self.alone || proof.is_some_and(|proof| came < proof.began + limit);
-        let (covered, fresh) = (within(COVER), within(RENEW_AFTER));
+        let covered = within(COVER);
+        let fresh = within(RENEW_AFTER);
         self.wants_roll_call |= !fresh;
         covered
     }
@@ -139,8 +152,12 @@ mod tests {
         Gate { heard: at(0), proof: Some(Proof { began: at(0), revision: 5 }), ..Gate::new(at(0)) }
     }
 
+    fn ticket(millis: u64) -> Ticket {
+        Ticket::new(longbus_block::Change { host: 1, range: 0..512 }, at(millis))
+    }
+
     fn writes(gate: &mut Gate, millis: u64) -> bool {
-        gate.admit(at(millis), Some(at(millis))).is_some()
+        gate.admit(at(millis), Some(&mut ticket(millis))).is_some()
     }
 
     #[test]
@@ -149,9 +166,10 @@ mod tests {
         assert!(writes(&mut gate, 399) && !gate.wants_roll_call);
         assert!(writes(&mut gate, 999) && gate.wants_roll_call);
         assert!(!writes(&mut gate, 1000));
-        assert!(gate.admit(at(2900), Some(at(999))).is_some());
+        assert!(gate.admit(at(2900), Some(&mut ticket(999))).is_some());
         assert!(gate.admit(at(2900), None).is_some());
-        (gate.alone, gate.wants_roll_call) = (true, false);
+        gate.alone = true;
+        gate.wants_roll_call = false;
         assert!(writes(&mut gate, 2900) && !gate.wants_roll_call);
     }
 
@@ -180,8 +198,9 @@ mod tests {
     #[test]
     fn an_epoch_waits_only_for_its_own_changes_and_depth_is_bounded() {
         let mut gate = gate();
-        let mut pass = || gate.admit(at(0), Some(at(0))).unwrap();
-        let (first, second) = (pass(), pass());
+        let mut pass = || gate.admit(at(0), Some(&mut ticket(0))).unwrap();
+        let first = pass();
+        let second = pass();
         let epoch = gate.end_epoch();
         assert!(writes(&mut gate, 0));
         assert!(!gate.finish(second) && !gate.has_drained(epoch));

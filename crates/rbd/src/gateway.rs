@@ -1,31 +1,35 @@
 //! This process's part among the gateways of one image.
 //!
-//! Three threads share one state: `follow` keeps the session and the ledger up to date, `call`
-//! makes roll calls, and `answer` answers them. The lock is never held while waiting for Ceph or
-//! for a watcher.
+//! Five threads share one state: `follow` keeps the session and the ledger up to date, `call`
+//! makes roll calls, `answer` answers them, and two more do the same for inquiries. The lock is
+//! never held while waiting for Ceph or for a watcher.
 
 mod answer;
 mod call;
 mod follow;
+mod inquire;
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fmt, io, thread};
 
 use longbus_block::{Event, Record, Sharing, Watcher};
 
 use self::answer::Calls;
+use self::inquire::Heard;
+use crate::clearance::Ticket;
 use crate::client::Refusal;
 use crate::gate::{Gate, Pass, now};
 use crate::image::Identity;
 use crate::ledger::Ledger;
+use crate::presence::Presence;
 use crate::session::Session;
 use crate::{ImageName, Options, ffi};
 
 /// How long leaving waits for the cluster.
-const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Gateway {
     pub name: ImageName,
@@ -50,7 +54,10 @@ pub struct State {
     rumoured: u64,
     /// The controller identifiers that a new session starts with.
     ids: BTreeSet<u16>,
+    /// That of the latest member, which outlasts its session.
+    presence: Option<Arc<Presence>>,
     calls: Calls,
+    inquiries: Vec<Heard>,
     /// Counts our roll calls.
     serial: u64,
     watchers: Vec<Arc<Watcher>>,
@@ -98,6 +105,8 @@ impl Gateway {
         gateway
             .spawn("longbus-answer", |gateway| gateway.answer_calls())
             .and_then(|()| gateway.spawn("longbus-call", |gateway| gateway.make_calls()))
+            .and_then(|()| gateway.spawn("longbus-inquire", |gateway| gateway.make_inquiries()))
+            .and_then(|()| gateway.spawn("longbus-report", |gateway| gateway.answer_inquiries()))
             .and_then(|()| gateway.spawn("longbus-follow", move |gateway| gateway.follow(&opened)))
             .inspect_err(|_| gateway.change(|state| state.leaving = true))?;
         Ok(gateway)
@@ -132,13 +141,28 @@ impl Gateway {
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
+    /// Waits for a session that `has_work`. Returns `None` when the gateway is leaving.
+    fn await_work(&self, has_work: impl Fn(&mut State) -> bool) -> Option<Arc<Session>> {
+        let mut session = None;
+        drop(self.wait_until(Duration::MAX, |state| {
+            session = has_work(state).then(|| state.session().cloned()).flatten();
+            state.leaving || session.is_some()
+        }));
+        session
+    }
+
     /// Lets an operation through the gate, if it can pass now.
-    pub fn admit(&self, now: Duration, came: Option<Duration>) -> Option<(Arc<Session>, Pass)> {
+    pub fn admit(
+        &self,
+        now: Duration,
+        ticket: Option<&mut Ticket>,
+    ) -> Option<(Arc<Session>, Pass)> {
         let mut state = self.state();
         let session = state.session.clone().filter(|_| !state.leaving)?;
-        let asked = state.gate.wants_roll_call;
-        let pass = state.gate.admit(now, came);
-        if state.gate.wants_roll_call && !asked {
+        let wants = |gate: &Gate| [gate.wants_roll_call, gate.clearances.is_wanted()];
+        let wanted = wants(&state.gate);
+        let pass = state.gate.admit(now, ticket);
+        if wants(&state.gate) != wanted {
             self.changed.notify_all();
         }
         Some((session, pass?))
@@ -196,10 +220,20 @@ impl Gateway {
         &self,
         mut change: impl FnMut(&mut Ledger, u64) -> BTreeSet<u16>,
     ) -> io::Result<BTreeSet<u16>> {
-        let (session, mut result) = (self.session()?, BTreeSet::new());
-        let ledger = self.change_ledger(&session, |ledger| result = change(ledger, session.id))?;
+        let session = self.session()?;
+        let mut result = BTreeSet::new();
+        let ledger = self.change_ledger(&session, |ledger| {
+            self.forget_evicted(ledger);
+            result = change(ledger, session.id);
+        })?;
         self.state().ids = ledger.members[&session.id].ids().collect();
         Ok(result)
+    }
+
+    fn forget_evicted(&self, ledger: &mut Ledger) {
+        let presence = self.state().presence.clone();
+        let has_ended = |address: &str| presence.iter().any(|it| it.has_outlived(address));
+        ledger.forget_evicted(unix_seconds(), has_ended);
     }
 
     fn announce(&self, event: Event<'_>) {
@@ -224,6 +258,10 @@ impl Gateway {
     }
 }
 
+fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
 fn no_session() -> io::Error {
     io::Error::new(io::ErrorKind::NotConnected, "this gateway has lost its session with Ceph")
 }
@@ -243,7 +281,8 @@ impl Record for Gateway {
         let session = self.session()?;
         let ledger = self.change_ledger(&session, |ledger| {
             if let Some(record) = change(&ledger.record) {
-                (ledger.record, ledger.record_revision) = (record, ledger.revision + 1);
+                ledger.record = record;
+                ledger.record_revision = ledger.revision + 1;
             }
         })?;
         // Even a refusal speaks of a state, whose maker may have died before telling the others.
@@ -272,6 +311,6 @@ impl Sharing for Gateway {
     fn leave(&self) {
         let reachable = self
             .change(|state| !std::mem::replace(&mut state.leaving, true) && state.is_reachable());
-        drop(self.wait_until(LEAVE_PATIENCE, |state| state.gone || !reachable));
+        drop(self.wait_until(LEAVE_TIMEOUT, |state| state.gone || !reachable));
     }
 }

@@ -45,8 +45,10 @@ pub struct Layout {
 impl Layout {
     /// The object that holds a byte of the image, and where in it that is.
     pub fn locate(&self, offset_bytes: u64) -> (String, u64) {
-        let (unit, within) = (offset_bytes / self.stripe_bytes, offset_bytes % self.stripe_bytes);
-        let (row, column) = (unit / self.stripe_count, unit % self.stripe_count);
+        let unit = offset_bytes / self.stripe_bytes;
+        let within = offset_bytes % self.stripe_bytes;
+        let row = unit / self.stripe_count;
+        let column = unit % self.stripe_count;
         let rows = self.object_bytes / self.stripe_bytes;
         let object = row / rows * self.stripe_count + column;
         (format!("{}.{object:016x}", self.prefix), row % rows * self.stripe_bytes + within)
@@ -70,13 +72,14 @@ impl Image {
     ) -> Result<Self, Refusal> {
         let pool_id = known.map_or_else(|| client.pool_id(&name.pool), |known| Ok(known.pool));
         let pool_id = pool_id.map_err(Refusal::of("find its pool", "see `ceph osd lspools`"))?;
-        let (api, pool) = (client.api, Pool::open(client, pool_id, name.namespace.as_deref())?);
+        let api = client.api;
+        let pool = Pool::open(client, pool_id, name.namespace.as_deref())?;
         let (open, key) = match known {
             Some(known) => (api.rbd_open_by_id, text(&known.image)?),
             None => (api.rbd_open, text(&name.image)?),
         };
-        let (snapshot, mut handle) =
-            (name.snapshot.as_deref().map(text).transpose()?, Handle::NONE);
+        let snapshot = name.snapshot.as_deref().map(text).transpose()?;
+        let mut handle = Handle::NONE;
         let identity = Identity {
             cluster: client.cluster_id()?,
             pool: pool_id,
@@ -97,15 +100,16 @@ impl Image {
         image.identify(snapshot.as_deref())?;
         image.check_settings(name)?;
         if known.is_some_and(|known| *known != image.identity) {
-            let (cause, remedy) =
-                ("another has taken its place", "remove the disk and add it again");
+            let cause = "another has taken its place";
+            let remedy = "remove the disk and add it again";
             return Err(Refusal::new(ErrorKind::NotFound, cause, remedy));
         }
         Ok(image)
     }
 
     fn identify(&mut self, snapshot: Option<&CStr>) -> Result<(), Refusal> {
-        let (api, handle) = (self.api, self.handle);
+        let api = self.api;
+        let handle = self.handle;
         // SAFETY: the buffer has that length.
         let id = ffi::fetch_text(|buffer, len| unsafe { (api.rbd_get_id)(handle, buffer, len) });
         self.identity.image = id.map_err(Refusal::of("identify it", "use an image of format 2"))?;
@@ -133,7 +137,8 @@ impl Image {
         const OF_THE_POOL: c_int = 1;
         const MOST: u16 = 1024;
         let empty = Setting { name: ptr::null(), value: ptr::null(), source: 0 };
-        let (mut settings, mut count) = (vec![empty; MOST.into()], c_int::from(MOST));
+        let mut settings = vec![empty; MOST.into()];
+        let mut count = c_int::from(MOST);
         // SAFETY: the list has that length.
         check(unsafe {
             (self.api.rbd_config_image_list)(self.handle, settings.as_mut_ptr(), &mut count)

@@ -2,6 +2,8 @@
 //!
 //! It is one line of JSON, and then the bytes of the record. Its attribute `stamp` is the revision,
 //! least significant byte first, and then the bytes of the birth.
+//!
+//! A field with a default is unknown to the first release, which drops it when it stores a ledger.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -13,6 +15,10 @@ use uuid::Uuid;
 use crate::client::Stamp;
 
 const VERSION: u32 = 1;
+/// How long the identifiers of a member that was shut out are kept from others: 30 days.
+const EVICTED_SECONDS: u64 = 2_592_000;
+/// The least size of a stored ledger.
+const ROOM_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Ledger {
@@ -29,6 +35,9 @@ pub struct Ledger {
     next_id: u16,
     /// Every client that may write to the image.
     pub members: BTreeMap<u64, Member>,
+    /// Members that were shut out, and may still have hosts.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub evicted: BTreeMap<u64, Evicted>,
     #[serde(skip)]
     pub record: Vec<u8>,
 }
@@ -39,6 +48,15 @@ pub struct Member {
     pub address: String,
     /// Its controller identifiers, as runs from the first to the last.
     ids: Vec<(u16, u16)>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answers_inquiries: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct Evicted {
+    pub member: Member,
+    /// When it is forgotten, in seconds since 1970.
+    until: u64,
 }
 
 impl Member {
@@ -50,7 +68,7 @@ impl Member {
                 _ => runs.push((id, id)),
             }
         }
-        Self { address, ids: runs }
+        Self { address, ids: runs, answers_inquiries: true }
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u16> {
@@ -75,8 +93,12 @@ impl Ledger {
         stamp
     }
 
+    /// The line is padded with spaces, since a full pool lets an object change but not grow.
     pub fn encode(&self) -> io::Result<Vec<u8>> {
-        Ok([&serde_json::to_vec(self)?, &b"\n"[..], &self.record].concat())
+        let mut line = serde_json::to_vec(self)?;
+        let rest = 1 + self.record.len();
+        line.resize((line.len() + rest).next_multiple_of(ROOM_BYTES) - rest, b' ');
+        Ok([&line, &b"\n"[..], &self.record].concat())
     }
 
     pub fn decode(stored: &[u8]) -> io::Result<Self> {
@@ -85,7 +107,8 @@ impl Ledger {
             version: u32,
         }
         let mut parts = stored.splitn(2, |&byte| byte == b'\n');
-        let (line, record) = (parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+        let line = parts.next().unwrap_or_default();
+        let record = parts.next().unwrap_or_default();
         match serde_json::from_slice(line)? {
             Versioned { version: VERSION } => {}
             Versioned { version } => {
@@ -97,6 +120,24 @@ impl Ledger {
         Ok(Self { record: record.to_vec(), ..serde_json::from_slice(line)? })
     }
 
+    /// Takes a member out, and keeps its identifiers from the others.
+    pub fn evict(&mut self, client: u64, now_seconds: u64) {
+        if let Some(member) = self.members.remove(&client) {
+            self.evictions += 1;
+            self.evicted.insert(client, Evicted { member, until: now_seconds + EVICTED_SECONDS });
+        }
+    }
+
+    /// Frees the identifiers of the evicted whose time is up, or whose address `has_ended`.
+    pub fn forget_evicted(&mut self, now_seconds: u64, has_ended: impl Fn(&str) -> bool) {
+        self.evicted.retain(|_, one| now_seconds < one.until && !has_ended(&one.member.address));
+    }
+
+    /// Every client that may have issued identifiers.
+    fn holders(&self) -> impl Iterator<Item = (&u64, &Member)> {
+        self.members.iter().chain(self.evicted.iter().map(|(client, one)| (client, &one.member)))
+    }
+
     /// Gives member `me` up to `count` identifiers that no member has, and returns them.
     pub fn take_ids(
         &mut self,
@@ -104,7 +145,7 @@ impl Ledger {
         within: RangeInclusive<u16>,
         count: usize,
     ) -> BTreeSet<u16> {
-        let used: BTreeSet<_> = self.members.values().flat_map(Member::ids).collect();
+        let used: BTreeSet<_> = self.holders().flat_map(|(_, member)| member.ids()).collect();
         let (above, below): (Vec<_>, Vec<_>) = within.partition(|&id| id >= self.next_id);
         let free = above.into_iter().chain(below).filter(|id| !used.contains(id));
         let taken: Vec<_> = free.take(count).collect();
@@ -117,7 +158,7 @@ impl Ledger {
     /// Gives member `me` just these identifiers. Returns those that another member has too.
     pub fn keep_ids(&mut self, me: u64, ids: &BTreeSet<u16>) -> BTreeSet<u16> {
         self.members.entry(me).and_modify(|own| *own = Member::new(own.address.clone(), ids));
-        let others = self.members.iter().filter(|(client, _)| **client != me);
+        let others = self.holders().filter(|(client, _)| **client != me);
         others.flat_map(|(_, member)| member.ids()).filter(|id| ids.contains(id)).collect()
     }
 }
@@ -138,13 +179,29 @@ mod tests {
     fn the_first_format_is_read_and_written_and_others_are_refused() {
         let ledger = Ledger::decode(FIRST_FORMAT.as_bytes()).unwrap();
         assert_eq!((ledger.revision, &ledger.record[..]), (9, &b"any\nbytes"[..]));
-        assert_eq!(ledger.encode().unwrap(), FIRST_FORMAT.as_bytes());
+        let stored = String::from_utf8(ledger.encode().unwrap()).unwrap();
+        assert_eq!((stored.len(), stored.replace(' ', "")), (ROOM_BYTES, FIRST_FORMAT.into()));
         assert_eq!(ledger.stamp(), Some(*b"\x09\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x07"));
         let later = Ledger::decode(br#"{"version":2}"#).unwrap_err();
         assert!(later.to_string().contains("later release"));
         assert!(
             Ledger::decode(&FIRST_FORMAT.as_bytes()[..40]).is_err() && Ledger::decode(b"").is_err()
         );
+    }
+
+    #[test]
+    fn the_identifiers_of_an_evicted_member_are_kept_until_it_has_ended_or_for_30_days() {
+        let mut ledger = Ledger::decode(FIRST_FORMAT.as_bytes()).unwrap();
+        ledger.evict(11, 100);
+        let mut ledger = Ledger::decode(&ledger.encode().unwrap()).unwrap();
+        ledger.forget_evicted(99 + EVICTED_SECONDS, |_| false);
+        assert_eq!(ledger.take_ids(12, 1..=5, 5), [3, 4].into());
+        assert_eq!(ledger.clone().keep_ids(12, &[2, 3].into()), [2].into());
+        for (seconds, has_ended) in [(100 + EVICTED_SECONDS, false), (100, true)] {
+            let mut ledger = ledger.clone();
+            ledger.forget_evicted(seconds, |_| has_ended);
+            assert_eq!(ledger.take_ids(12, 1..=5, 5), [1, 2, 5].into());
+        }
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! An [`RbdDisk`] is a [`Backend`](longbus_block::Backend). Ceph's libraries are loaded when the
 //! first is opened, so nothing of Ceph is needed to build this crate.
 //!
-//! Each disk has its own connection to the cluster, and three threads beside Ceph's. Opening and
+//! Each disk has its own connection to the cluster, and five threads beside Ceph's. Opening and
 //! dropping one may wait for some seconds. Its channels never wait.
 //!
 //! ```
@@ -21,6 +21,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod clearance;
 mod client;
 mod disk;
 mod ffi;
@@ -31,6 +32,7 @@ mod gateway;
 mod image;
 mod ledger;
 mod options;
+mod presence;
 mod request;
 mod session;
 

@@ -149,7 +149,8 @@ mod tests {
 
     #[test]
     fn the_user_comes_from_the_options_or_else_the_arguments() {
-        let (none, given) = (Options::default(), with("user", "a"));
+        let none = Options::default();
+        let given = with("user", "a");
         assert_eq!([none.user(""), none.user("--keyring k")], [None, None]);
         assert_eq!([none.user("-k k --id b"), none.user("--name=client.b")], [Some("b"); 2]);
         assert_eq!(given.user("--id b"), Some("a"));

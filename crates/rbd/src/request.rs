@@ -19,6 +19,25 @@ const OBJECTS_PER_STEP: u64 = 64;
 /// How often a longer compare-and-write finds its object deallocated before it gives up.
 const MOST_ATTEMPTS: u8 = 16;
 
+/// The most data in one operation. Ceph counts a buffer's bytes in 32 bits, and a read's in 31.
+const MOST_DATA_BYTES: u64 = 1 << 30;
+
+/// Whether an operation has just the bytes that Ceph will be told of, and a range that it can add up.
+pub fn is_well_formed(op: &Op) -> bool {
+    let len = op.len_bytes;
+    let has = |bytes| {
+        let pieces = op.data.slices(0..op.data.len()).map(|piece| piece.len() as u64);
+        (1..=MOST_DATA_BYTES).contains(&bytes) && pieces.sum::<u64>() == bytes
+    };
+    let end = op.offset_bytes.checked_add(len);
+    end.is_some_and(|end| i64::try_from(end).is_ok())
+        && match op.kind {
+            OpKind::Read | OpKind::Write => has(len),
+            OpKind::CompareAndWrite => len >= SECTOR_BYTES as u64 && has(2 * len),
+            _ => true,
+        }
+}
+
 pub struct Request {
     op: Op,
     session: Arc<Session>,
@@ -36,8 +55,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// The operation [is well formed](is_well_formed).
     pub fn start(mut op: Op, session: Arc<Session>, pass: Pass, completer: Completer) {
-        let (len, mut pieces, mut pair) = (op.data.len(), Vec::new(), Vec::new());
+        let len = op.data.len();
+        let mut pieces = Vec::new();
+        let mut pair = Vec::new();
         match op.kind {
             OpKind::CompareAndWrite => op.data.slices(0..len).for_each(|piece| pair.extend(piece)),
             _ => {
@@ -47,18 +69,18 @@ impl Request {
                 }))
             }
         }
-        let (begun_bytes, attempts, mismatch_at, comparison) = Default::default();
+        assert!(op.kind != OpKind::CompareAndWrite || pair.len() >= 2 * SECTOR_BYTES);
         Box::new(Self {
             op,
             session,
             pass,
             completer,
             pieces,
-            begun_bytes,
+            begun_bytes: 0,
             pair,
-            attempts,
-            mismatch_at,
-            comparison,
+            attempts: 0,
+            mismatch_at: 0,
+            comparison: 0,
         })
         .send_to_image();
     }
@@ -66,20 +88,24 @@ impl Request {
     fn send_to_image(mut self: Box<Self>) {
         // The request may be over, and have let go of the session, before the call returns.
         let session = self.session.clone();
-        let (api, image) = (session.image.api, session.image.handle);
-        let (kind, offset) = (self.op.kind, self.op.offset_bytes + self.begun_bytes);
-        let (pieces, count) = (self.pieces.as_ptr(), self.pieces.len().try_into().unwrap_or(0));
+        let api = session.image.api;
+        let image = session.image.handle;
+        let kind = self.op.kind;
+        let offset = self.op.offset_bytes + self.begun_bytes;
+        let pieces = self.pieces.as_ptr();
+        let count = self.pieces.len().try_into().unwrap_or(0);
         let step = (self.op.len_bytes - self.begun_bytes)
             .min(OBJECTS_PER_STEP * session.image.layout.object_bytes);
         let (expected, new) = self.pair.split_at(self.pair.len() / 2);
         // A longer pair first rewrites its first sector as it is: see `send_to_object`.
-        let (expected, new) =
-            (expected.as_ptr(), if new.len() > SECTOR_BYTES { expected } else { new }.as_ptr());
+        let new = if new.len() > SECTOR_BYTES { expected } else { new }.as_ptr();
+        let expected = expected.as_ptr();
         if matches!(kind, OpKind::WriteZeroes | OpKind::Deallocate) {
             self.begun_bytes += step;
         }
-        let (step, this, mut done) =
-            (step.try_into().unwrap_or(usize::MAX), Box::into_raw(self), Handle::NONE);
+        let step = step.try_into().unwrap_or(usize::MAX);
+        let this = Box::into_raw(self);
+        let mut done = Handle::NONE;
         // SAFETY: the request, with its buffers and lists, stays put until `image_answered` takes it
         // back. librbd calls that exactly once: it reports even bad arguments so, and these calls
         // return no error. A pair has at least a sector in each half.
@@ -96,7 +122,8 @@ impl Request {
                     _ = (api.rbd_aio_write_zeroes)(image, offset, step, done, ffi::KEEP_SPACE, 0)
                 }
                 OpKind::CompareAndWrite => {
-                    let (send, at) = (api.rbd_aio_compare_and_write, &raw mut (*this).mismatch_at);
+                    let send = api.rbd_aio_compare_and_write;
+                    let at = &raw mut (*this).mismatch_at;
                     send(image, offset, SECTOR_BYTES, expected, new, done, at, 0);
                 }
                 _ => _ = (api.rbd_aio_flush)(image, done),
@@ -111,9 +138,14 @@ impl Request {
     fn send_to_object(self: Box<Self>) {
         let session = self.session.clone();
         let (name, offset) = session.image.layout.locate(self.op.offset_bytes);
-        let (api, name) = (session.image.api, CString::new(name).unwrap_or_default());
-        let (change, len, expected) = (Change::new(api), self.pair.len() / 2, self.pair.as_ptr());
-        let (op, this, mut done) = (change.handle, Box::into_raw(self), Handle::NONE);
+        let api = session.image.api;
+        let name = CString::new(name).unwrap_or_default();
+        let change = Change::new(api);
+        let len = self.pair.len() / 2;
+        let expected = self.pair.as_ptr();
+        let op = change.handle;
+        let this = Box::into_raw(self);
+        let mut done = Handle::NONE;
         // SAFETY: the pair has two halves of that length, which are copied. The request stays put
         // until it is taken back: by `object_answered`, or here if Ceph has not accepted it.
         unsafe {
@@ -121,7 +153,8 @@ impl Request {
             (api.rados_write_op_cmpext)(op, expected, len, offset, &raw mut (*this).comparison);
             (api.rados_write_op_write)(op, expected.add(len), len, offset);
             (api.rados_aio_create_completion2)(this.cast(), object_answered, &mut done);
-            let (send, pool) = (api.rados_aio_write_op_operate, session.data.handle);
+            let send = api.rados_aio_write_op_operate;
+            let pool = session.data.handle;
             if let error @ ..0 = send(op, pool, done, name.as_ptr(), ptr::null_mut(), 0) {
                 (api.rados_aio_release)(done);
                 Box::from_raw(this).fail(-error);

@@ -42,7 +42,8 @@ pub struct Parts {
 
 impl Session {
     pub fn open(gateway: &Arc<Gateway>, closed: mpsc::Sender<()>) -> Result<Self, Refusal> {
-        let (client, name) = (Client::connect(&gateway.options)?, &gateway.name);
+        let client = Client::connect(&gateway.options)?;
+        let name = &gateway.name;
         let image = Image::open(&client, name, gateway.identity.get())?;
         let pool = |id| Pool::open(&client, id, name.namespace.as_deref());
         let mut parts = Box::new(Parts {
@@ -57,7 +58,8 @@ impl Session {
             gateway: gateway.clone(),
             _closed: closed,
         });
-        let (image, mut watch) = (&parts.image, 0);
+        let image = &parts.image;
+        let mut watch = 0;
         // SAFETY: the gateway outlives the watch, which `Parts` ends before it lets go of that.
         check(unsafe {
             (image.api.rbd_update_watch)(image.handle, &mut watch, header_changed, parts.arg())
@@ -94,7 +96,9 @@ impl Parts {
     /// Starts to hear roll calls, in place of any earlier watch. One thread calls this.
     pub fn watch_ledger(&self) -> io::Result<()> {
         self.unwatch_ledger();
-        let (start, name, mut watch) = (self.image.api.rados_watch2, self.ledger_name.as_ptr(), 0);
+        let start = self.image.api.rados_watch2;
+        let name = self.ledger_name.as_ptr();
+        let mut watch = 0;
         // SAFETY: the gateway outlives the watch, which `drop` ends and flushes.
         check(unsafe {
             start(self.home.handle, name, &mut watch, called, watch_failed, self.arg())

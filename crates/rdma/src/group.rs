@@ -226,6 +226,12 @@ impl transport::Group for Group {
         worked
     }
 
+    /// No response is posted meanwhile, so only a host that overruns its queue meets the limit.
+    fn catch_up(&mut self, cx: &mut Cx<'_>, _queue: QueueId) {
+        const MOST_POLLS: usize = 65_536;
+        (0..MOST_POLLS).all(|_| self.poll(cx));
+    }
+
     fn prepare_sleep(&mut self, _cx: &mut Cx<'_>) -> Option<Duration> {
         let patience = |hub: &mut Hub| match hub.completions.arm(Filter::Any) {
             _ if !hub.batch.is_empty() => Some(Duration::ZERO),

@@ -9,6 +9,7 @@ mod express;
 mod fused;
 mod handler;
 mod hold;
+mod inquiry;
 mod message;
 mod migrate;
 mod nvm;

@@ -8,6 +8,7 @@ mod claims;
 mod controller;
 mod counters;
 mod departed;
+mod inquiry;
 mod locks;
 mod namespace;
 pub(crate) mod protection;

@@ -108,4 +108,7 @@ pub struct SubsystemOptions {
     /// The identifiers for its controllers, within the default of 1 to 65519. Targets that serve
     /// one subsystem together need ranges that do not overlap, unless they share a backend.
     pub controller_ids: Option<RangeInclusive<u16>>,
+    /// It has or will have a [shared](longbus_block::Backend::sharing) backend. Until one is open and
+    /// has given it controller identifiers, hosts are told that it is busy.
+    pub shared: bool,
 }

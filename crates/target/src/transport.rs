@@ -202,6 +202,10 @@ pub trait Group {
         false
     }
 
+    /// Submits every command of `queue` that has reached this machine, without waiting for its turn.
+    /// A transport that can hold commands unread needs this to serve a shared disk safely.
+    fn catch_up(&mut self, _cx: &mut Cx<'_>, _queue: QueueId) {}
+
     /// The thread is about to sleep: arm notifications. Returns the longest that it may.
     fn prepare_sleep(&mut self, _cx: &mut Cx<'_>) -> Option<Duration> {
         None

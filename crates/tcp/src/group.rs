@@ -175,6 +175,13 @@ impl transport::Group for Group {
         found
     }
 
+    fn catch_up(&mut self, cx: &mut Cx<'_>, queue: QueueId) {
+        let Some(connection) = &mut self.connections[queue.index() as usize] else { return };
+        connection.receive_all(cx, &mut self.receive_buffer, &mut self.counters);
+        self.unsent.push(queue.index());
+        self.drop_if_finished(cx, queue.index() as usize);
+    }
+
     fn tick(&mut self, cx: &mut Cx<'_>) {
         self.connections.iter_mut().flatten().for_each(Connection::forget_inherited);
         for index in 0..self.connections.len() {

@@ -55,6 +55,11 @@ impl Completion {
         self.field.set(others | u16::from(crd & 3) << RETRY_DELAY_SHIFT);
     }
 
+    /// Clears Do Not Retry.
+    pub fn allow_retry(&mut self) {
+        self.field.set(self.field.get() & !DO_NOT_RETRY);
+    }
+
     /// The whole status field, as the error log repeats it.
     pub fn status_field(&self) -> u16 {
         self.field.get()

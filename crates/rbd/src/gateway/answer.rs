@@ -9,12 +9,12 @@ use crate::gate::now;
 /// The revision is in force here, and the writes that had begun are over.
 pub const DONE: u8 = 1;
 /// This member runs, and is to be asked again.
-const NOT_YET: u8 = 0;
+pub const NOT_YET: u8 = 0;
 /// How long an answer waits to be [`DONE`].
-const PATIENCE: Duration = Duration::from_millis(250);
+pub const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_millis(500);
-/// Each member has at most two calls under way.
-const MOST_WAITING: usize = 4096;
+/// Each member has at most two calls and one inquiry under way.
+pub const MOST_WAITING: usize = 4096;
 
 /// Asks for `revision` to be put in force. Every round of one roll call has the same `serial`.
 pub fn message(revision: u64, serial: u64) -> [u8; 16] {
@@ -52,15 +52,18 @@ impl State {
         let done = self.in_force >= call.revision
             && self.ledger.members.contains_key(&call.caller)
             && self.gate.has_drained(call.epoch);
-        (own || done).then_some(DONE).or((now >= call.came + PATIENCE).then_some(NOT_YET))
+        (own || done).then_some(DONE).or((now >= call.came + ANSWER_TIMEOUT).then_some(NOT_YET))
     }
 }
 
 impl Gateway {
     /// Runs on a thread of Ceph's.
     pub fn hear_call(&self, notification: u64, watch: u64, caller: u64, message: &[u8]) {
-        let ([revision, serial], []) = message.as_chunks() else { return };
-        let (revision, serial) = (u64::from_le_bytes(*revision), u64::from_le_bytes(*serial));
+        let ([revision, serial], []) = message.as_chunks() else {
+            return self.hear_inquiry(notification, watch, caller, message);
+        };
+        let revision = u64::from_le_bytes(*revision);
+        let serial = u64::from_le_bytes(*serial);
         self.change(|state| {
             if state.calls.waiting.len() >= MOST_WAITING {
                 return;
@@ -79,7 +82,7 @@ impl Gateway {
     pub(super) fn answer_calls(&self) {
         loop {
             let idle = self.state().calls.waiting.is_empty();
-            let mut state = self.wait_until(if idle { TICK } else { PATIENCE }, |state| {
+            let mut state = self.wait_until(if idle { TICK } else { ANSWER_TIMEOUT }, |state| {
                 let waiting = &state.calls.waiting;
                 state.leaving
                     || waiting.iter().any(|call| idle || state.answer(call, now()).is_some())
@@ -90,11 +93,12 @@ impl Gateway {
             let now = now();
             state.gate.tick(now);
             // A gateway that has lapsed is silent, since it may still have old commands to drop.
-            let (session, mut answers) = (state.session().cloned(), Vec::new());
+            let session = state.session().cloned();
+            let mut answers = Vec::new();
             for call in std::mem::take(&mut state.calls.waiting) {
                 match state.answer(&call, now) {
                     Some(answer) => answers.push((call, answer)),
-                    None if now < call.came + PATIENCE => state.calls.waiting.push(call),
+                    None if now < call.came + ANSWER_TIMEOUT => state.calls.waiting.push(call),
                     None => {}
                 }
             }
@@ -108,7 +112,7 @@ impl Gateway {
                         &session.ledger_name,
                         call.notification,
                         call.watch,
-                        answer,
+                        &[answer],
                     );
                 }
             }

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::time::Duration;
 
-use super::answer::{DONE, message};
-use super::{Gateway, no_session};
+use longbus_block::{Change, Event};
+
+use super::answer::{self, DONE};
+use super::{Gateway, inquire, no_session, unix_seconds};
 use crate::gate::{Proof, now};
 use crate::session::Session;
 
@@ -16,7 +18,7 @@ const SILENCE: Duration = Duration::from_secs(4);
 /// Or when it has answered for this long that it is not done. Linux waits 30 s for a command.
 const DELAY: Duration = Duration::from_secs(20);
 /// The least time that a round takes if another follows.
-const PAUSE: Duration = Duration::from_millis(100);
+pub const PAUSE: Duration = Duration::from_millis(100);
 
 /// How long a member has kept a roll call waiting, in rounds that the cluster carried out.
 #[derive(Default)]
@@ -25,20 +27,28 @@ struct Wait {
     all: Duration,
 }
 
+#[derive(Clone, Copy)]
+pub enum Question<'a> {
+    RollCall { revision: u64, serial: u64 },
+    Inquiry(&'a [Change]),
+}
+
+/// What came of a question.
+#[derive(Default)]
+pub struct Outcome {
+    /// These had it in force.
+    revision: u64,
+    pub members: Vec<u64>,
+    /// The hosts of an inquiry that any of them has.
+    pub hosts: BTreeSet<u64>,
+}
+
 impl Gateway {
     /// The thread that calls the roll for writes.
     pub(super) fn make_calls(&self) {
         let mut logged = String::new();
-        loop {
-            let mut state = self.wait_until(Duration::MAX, |state| {
-                state.leaving || state.gate.wants_roll_call && state.session().is_some()
-            });
-            if state.leaving {
-                return;
-            }
-            let Some(session) = state.session().cloned() else { continue };
-            let revision = state.ledger.revision;
-            drop(state);
+        while let Some(session) = self.await_work(|state| state.gate.wants_roll_call) {
+            let revision = self.state().ledger.revision;
             let cause = self.call_roll(&session, revision).err().map(|error| error.to_string());
             let mut state = self.state();
             // Writes that the call has not covered ask again. So does a new session.
@@ -59,9 +69,12 @@ impl Gateway {
     /// had begun, or can write no more.
     pub(super) fn call_roll(&self, session: &Session, revision: u64) -> io::Result<()> {
         let began = now();
-        let revision = self
-            .call_rounds(session, revision)
-            .inspect_err(|error| self.note_failure(session, error))?;
+        let serial = {
+            let mut state = self.state();
+            state.serial += 1;
+            state.serial
+        };
+        let revision = self.call_rounds(session, Question::RollCall { revision, serial })?.revision;
         let mut state = self.state();
         if !state.is_current(session) {
             return Err(no_session());
@@ -70,29 +83,53 @@ impl Gateway {
         if state.gate.proof.is_none_or(|old| (old.revision, old.began) < (revision, began)) {
             state.gate.proof = Some(Proof { began, revision });
         }
+        drop(state);
+        self.announce(Event::Ready);
         Ok(())
     }
 
-    fn call_rounds(&self, session: &Session, mut revision: u64) -> io::Result<u64> {
-        let serial = {
-            let mut state = self.state();
-            state.serial += 1;
-            state.serial
+    /// Asks until every other member is done, or has been shut out.
+    pub(super) fn call_rounds(&self, session: &Session, question: Question) -> io::Result<Outcome> {
+        self.try_rounds(session, question).inspect_err(|error| self.note_failure(session, error))
+    }
+
+    fn try_rounds(&self, session: &Session, question: Question) -> io::Result<Outcome> {
+        let first_began = now();
+        let mut revision = match question {
+            Question::RollCall { revision, .. } => revision,
+            Question::Inquiry(_) => self.state().ledger.revision,
         };
-        let (mut done, mut waits) = (BTreeSet::from([session.id]), BTreeMap::<u64, Wait>::new());
+        let mut done = BTreeSet::from([session.id]);
+        let mut hosts = BTreeSet::new();
+        let mut waits = BTreeMap::<u64, Wait>::new();
         let [mut seconds, most_seconds] = ROUND_SECONDS;
         loop {
-            let mut missing = self.members_at(session, revision)?;
-            missing.retain(|member| !done.contains(member));
-            if missing.is_empty() {
-                return Ok(revision);
+            let members = self.members_at(session, revision)?;
+            if members.iter().all(|member| done.contains(member)) {
+                return Ok(Outcome { revision, members, hosts });
             }
             let began = now();
-            let answers =
-                session.home.notify(&session.ledger_name, &message(revision, serial), seconds)?;
-            done.extend(
-                answers.by_client.iter().filter(|(_, answer)| **answer == DONE).map(|(id, _)| id),
-            );
+            let message = match question {
+                Question::RollCall { serial, .. } => answer::message(revision, serial).to_vec(),
+                // A gateway of the first release has joined, and would be taken for dead.
+                Question::Inquiry(_) if !self.state().gate.inquires => {
+                    return Ok(Outcome::default());
+                }
+                Question::Inquiry(changes) => {
+                    // In an upgrade a command moves from one member to another, so all must be
+                    // done in the same round.
+                    done = [session.id].into();
+                    inquire::message(revision, began - first_began, changes)
+                }
+            };
+            let answers = session.home.notify(&session.ledger_name, &message, seconds)?;
+            for (member, answer) in &answers.by_client {
+                if let [DONE, connected @ ..] = &answer[..] {
+                    done.insert(*member);
+                    hosts.extend(inquire::numbers(connected));
+                }
+            }
+            let mut missing = members;
             missing.retain(|member| !done.contains(member));
             if missing.is_empty() {
                 continue;
@@ -119,7 +156,8 @@ impl Gateway {
             });
             if !missing.is_empty() {
                 // Those who are done must hear of this too.
-                (revision, done) = (self.evict(session, &missing)?, [session.id].into());
+                revision = self.evict(session, &missing)?;
+                done = [session.id].into();
             }
         }
     }
@@ -152,8 +190,8 @@ impl Gateway {
             );
         }
         let ledger = self.change_ledger(session, |ledger| {
-            let removed = members.iter().filter_map(|member| ledger.members.remove(member));
-            ledger.evictions += removed.count() as u64;
+            members.iter().for_each(|&member| ledger.evict(member, unix_seconds()));
+            self.forget_evicted(ledger);
         })?;
         Ok(ledger.revision)
     }

@@ -2,20 +2,33 @@
 //! session has lapsed.
 
 use std::io::{self, ErrorKind};
-use std::mem;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
+use std::{mem, thread};
 
 use longbus_block::Event;
 
 use super::{Gateway, State};
 use crate::client::Refusal;
+use crate::ffi;
 use crate::gate::now;
 use crate::ledger::{Ledger, Member};
+use crate::presence::Presence;
 use crate::session::Session;
 
 /// How often the ledger is looked at unprompted, and a failure is tried again.
 const INTERVAL: Duration = Duration::from_secs(1);
+/// The first and the longest time between renewals of the blocklist.
+const RENEWAL: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20 * 60)];
+
+/// When the blocklist is next renewed. The time doubles, and starts again at each eviction.
+#[derive(Default)]
+struct Renewal {
+    evictions: Option<u64>,
+    interval: Duration,
+    last: Duration,
+    thread: Option<thread::JoinHandle<()>>,
+}
 
 impl Gateway {
     pub(super) fn follow(self: &Arc<Self>, opened: &mpsc::Sender<Result<(), Refusal>>) {
@@ -52,11 +65,15 @@ impl Gateway {
         state.ledger.birth = ledger.birth;
         state.stripe_bytes = session.image.layout.stripe_bytes;
         // The gate stays shut until the others have answered a roll call of this session.
-        (state.gate.proof, state.gate.wants_roll_call) = (None, true);
+        state.gate.proof = None;
+        state.gate.wants_roll_call = true;
         drop(state);
         self.apply(&session, ledger)?;
         self.read_header(&session)?;
-        self.change(|state| (state.session, state.gate.heard) = (Some(session.clone()), now()));
+        self.change(|state| {
+            state.session = Some(session.clone());
+            state.gate.heard = now();
+        });
         Ok(session)
     }
 
@@ -66,16 +83,20 @@ impl Gateway {
         }
         // A member that cannot hear roll calls would be taken for dead.
         session.watch_ledger()?;
-        let member = Member::new(session.home.client.address()?, &self.state().ids);
-        session.change_ledger(|ledger| {
+        let presence = Presence::new(session.home.client.address()?)?;
+        let member = Member::new(presence.address.clone(), &self.state().ids);
+        let ledger = session.change_ledger(|ledger| {
             // Hosts rely on reservations that a new ledger does not have.
             if old.is_some() && ledger.birth != self.state().ledger.birth {
                 return Err(io::Error::new(ErrorKind::NotFound, "it was deleted and made anew"));
             }
             ledger.members.retain(|&id, _| Some(id) != old);
+            ledger.evicted.retain(|&id, _| Some(id) != old);
             ledger.members.insert(session.id, member.clone());
             Ok(())
-        })
+        })?;
+        self.state().presence = Some(Arc::new(presence));
+        Ok(ledger)
     }
 
     fn join_again(self: &Arc<Self>, old: u64, open: &mpsc::Sender<()>) -> Option<Arc<Session>> {
@@ -98,6 +119,7 @@ impl Gateway {
     /// Returns when the session has lapsed, or the gateway is leaving.
     fn serve(&self, session: &Session) {
         let mut failing = false;
+        let mut renewal = Renewal::default();
         loop {
             self.announce_if(true);
             let prompted = |state: &mut State| {
@@ -111,6 +133,7 @@ impl Gateway {
             }
             drop(state);
             let result = self.look(session);
+            self.renew(session, &mut renewal);
             if let Err(error) = &result {
                 self.note_failure(session, error);
                 if !failing && self.state().is_current(session) {
@@ -142,15 +165,62 @@ impl Gateway {
         if state.rumoured == rumoured {
             state.rumoured = state.in_force;
         }
-        let (watch_lost, header_changed) =
-            (mem::take(&mut state.watch_lost), mem::take(&mut state.header_changed));
+        let watch_lost = mem::take(&mut state.watch_lost);
+        let header_changed = mem::take(&mut state.header_changed);
+        let own = state.ledger.members.get(&session.id);
+        let is_marked = own.is_none_or(|own| own.answers_inquiries);
         drop(state);
         let watched = if watch_lost { session.watch_ledger() } else { Ok(()) };
         let read = if header_changed { self.read_header(session) } else { Ok(()) };
         let mut state = self.state();
         state.watch_lost |= watched.is_err();
         state.header_changed |= read.is_err();
+        drop(state);
+        // A gateway of the first release has stored the ledger without the mark.
+        if !is_marked {
+            self.change_ledger(session, |ledger| {
+                ledger.members.entry(session.id).and_modify(|own| own.answers_inquiries = true);
+            })?;
+        }
         watched.and(read)
+    }
+
+    /// Puts the evicted on the blocklist again. Whoever breaks the exclusive lock of one of them
+    /// shortens its time there to the monitors' default, which is an hour.
+    fn renew(&self, session: &Session, renewal: &mut Renewal) {
+        let [first, longest] = RENEWAL;
+        let state = self.state();
+        let evictions = Some(state.ledger.evictions);
+        if renewal.evictions != evictions {
+            renewal.evictions = evictions;
+            renewal.interval = first;
+            renewal.last = now();
+        }
+        let has_lock = state.features & ffi::FEATURE_EXCLUSIVE_LOCK != 0;
+        if !has_lock || now() < renewal.last + renewal.interval {
+            return;
+        }
+        let mut ledger = state.ledger.clone();
+        drop(state);
+        renewal.interval = longest.min(2 * renewal.interval);
+        renewal.last = now();
+        self.forget_evicted(&mut ledger);
+        if ledger.evicted.is_empty() || renewal.thread.iter().any(|it| !it.is_finished()) {
+            return;
+        }
+        // The monitors may not answer, and this thread must go on. A failure is tried again.
+        let client = session.home.client.clone();
+        let renew = move || {
+            for one in ledger.evicted.values() {
+                if let Err(error) = client.blocklist(&one.member.address) {
+                    tracing::warn!(
+                        "cannot keep {:?} on the blocklist: {error}",
+                        one.member.address
+                    );
+                }
+            }
+        };
+        renewal.thread = thread::Builder::new().name("longbus-renew".into()).spawn(renew).ok();
     }
 
     /// Puts a revision of the ledger in force.
@@ -163,6 +233,11 @@ impl Gateway {
         let record = self.change(|state| {
             let changed = ledger.record_revision != state.ledger.record_revision;
             state.gate.alone = ledger.members.len() == 1;
+            state.gate.inquires =
+                !state.gate.alone && ledger.members.values().all(|it| it.answers_inquiries);
+            if !ledger.members.keys().eq(state.ledger.members.keys()) {
+                state.gate.clearances.forget_absences();
+            }
             state.gate.record_revision = ledger.record_revision;
             state.ledger = ledger;
             changed.then(|| state.ledger.record.clone())
@@ -173,8 +248,12 @@ impl Gateway {
     }
 
     pub fn read_header(&self, session: &Session) -> io::Result<()> {
-        let (size_bytes, features) = (session.image.size_bytes()?, session.image.features()?);
-        self.change(|state| (state.size_bytes, state.features) = (size_bytes, features));
+        let size_bytes = session.image.size_bytes()?;
+        let features = session.image.features()?;
+        self.change(|state| {
+            state.size_bytes = size_bytes;
+            state.features = features;
+        });
         self.announce(Event::Resized);
         Ok(())
     }
@@ -185,6 +264,7 @@ impl Gateway {
         let (lapse, leaving, epoch) = self.change(|state| {
             state.session = None;
             state.calls.clear();
+            state.inquiries.clear();
             (state.gate.lapse.take(), state.leaving, state.gate.end_epoch())
         });
         if let Some(reason) = lapse.filter(|_| !leaving) {

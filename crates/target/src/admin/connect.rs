@@ -157,6 +157,10 @@ impl Core {
                 && !controller.state().ended
         });
         let controller = controller.ok_or(no_controller("it has no such controller"))?;
+        // Another server would not yet ask about what this queue brings.
+        if state.absences.is_recent(controller.host_key) {
+            return Ok(None);
+        }
         let mut state = controller.state();
         if state.ended || !state.is_running() {
             return Err(refusal(Status::COMMAND_SEQUENCE_ERROR, "its controller is not enabled"));

@@ -250,7 +250,9 @@ impl Core {
         let slot = &mut self.slots[id];
         let view = &mut self.views[key];
         let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
-        let op = Op::new(id.to_tag(), kind, offset, len, data);
+        let mut op = Op::new(id.to_tag(), kind, offset, len, data);
+        let controller = self.queues[slot.queue.index as usize].controller.as_ref();
+        op.host = controller.map_or(0, |of| of.host_key);
         let submitted =
             if may_start { view.channel.submit(&mut self.io, op) } else { Submitted::Full(op) };
         if let Submitted::Done(completion) = submitted {

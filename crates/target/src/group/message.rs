@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use longbus_auth::dhchap::Responder;
+use longbus_block::Inquiry;
 use longbus_memory::Buffers;
 use longbus_wire::Status;
 use uuid::Uuid;
@@ -30,6 +31,8 @@ pub(crate) enum Message {
     AbortHosts(Arc<Namespace>, Vec<Uuid>, Barrier),
     /// Finish the changes to this range that have begun.
     Quiesce(Arc<Namespace>, Range<u64>, Barrier),
+    /// Reply whether any command conflicts with another server's changes.
+    Inquire(Arc<Namespace>, Arc<Inquiry>, mpsc::Sender<bool>),
     /// What a request waited for has been done.
     Resume(RequestId, Outcome),
     /// A handler has ended its call, and gives the buffers back.
@@ -106,6 +109,9 @@ impl PollGroup {
             }
             Message::Quiesce(namespace, range, barrier) => {
                 core.quiesce(&namespace, &range, &barrier)
+            }
+            Message::Inquire(namespace, inquiry, reply) => {
+                _ = reply.send(self.inquire(&namespace, &inquiry));
             }
             Message::Resume(request, outcome) => core.resume(request, outcome),
             Message::Handled(request, data, result) => core.handled(request, data, result),

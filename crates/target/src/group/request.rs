@@ -216,6 +216,10 @@ impl Core {
     fn record_failure(&mut self, id: RequestId, status: Status) {
         let slot = &mut self.slots[id];
         slot.completion.set_status(slot.doom.unwrap_or(status));
+        // For an I/O command this code means something that lasts.
+        if status == Status::CONNECT_CONTROLLER_BUSY && slot.command.fctype().is_some() {
+            slot.completion.allow_retry();
+        }
         let queue = &self.queues[slot.queue.index as usize];
         let Some(controller) = &queue.controller else { return };
         let mut entry = ErrorEntry::default();

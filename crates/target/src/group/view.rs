@@ -258,7 +258,7 @@ impl Core {
     }
 
     /// Keeps a request from starting another operation.
-    fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
+    pub(super) fn stop(&mut self, id: RequestId, status: Status, barrier: &Barrier) {
         let between_operations = |slot: &Slot| {
             slot.stage == Stage::Blocked && !slot.has_only_to_flush()
                 || slot.stage == Stage::AwaitingOthers && slot.started

@@ -5,11 +5,13 @@
 //! need, by a thread that lives while there is work.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::{io, mem, thread};
 
-use super::Subsystem;
+use uuid::Uuid;
+
 use super::subsystem::State;
+use super::{Served, Shared, Subsystem};
 
 /// The most that are claimed at once: room for a thousand servers.
 const BATCH: usize = 64;
@@ -18,11 +20,53 @@ const MOST_BATCHES: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Claims {
-    /// Those that may be issued. `None` without a shared disk, when any may.
-    pub ids: Option<BTreeSet<u16>>,
+    /// Other servers offer the subsystem, even while none of its shared disks is open.
+    always: bool,
+    /// Those that are claimed. `None` while nothing is shared, when any may be issued.
+    ids: Option<BTreeSet<u16>>,
+    /// How many shared disks were ever added, and how many of those `ids` takes into account.
+    disks_added: u64,
+    disks_claimed: u64,
+    /// The namespaces that had a shared disk when the thread last looked.
+    namespaces: BTreeSet<Uuid>,
+    /// Controllers that are older than some shared disk, where another server may have their
+    /// identifiers.
+    unchecked: BTreeSet<u16>,
+    /// For dropping those.
+    target: Weak<Shared>,
     pub working: bool,
     /// Something has changed since the thread last looked.
     stale: bool,
+}
+
+impl Claims {
+    pub fn new(always: bool) -> Self {
+        Self { always, ids: always.then(BTreeSet::new), ..Self::default() }
+    }
+
+    /// Nothing is issued until it has been claimed on the new disk too.
+    pub fn add_disk(&mut self, namespace: Uuid, controllers: impl Iterator<Item = u16>) {
+        self.ids.get_or_insert_default();
+        self.disks_added += 1;
+        // A disk that is opened anew would find the claims of the one that it replaces.
+        if !self.namespaces.contains(&namespace) {
+            self.unchecked.extend(controllers);
+        }
+    }
+
+    pub fn allows(&self, id: u16) -> bool {
+        let is_current = self.disks_claimed == self.disks_added;
+        self.ids.as_ref().is_none_or(|ids| is_current && ids.contains(&id))
+    }
+}
+
+impl Served {
+    /// Its shared disk can be reached.
+    pub(super) fn claim_ids(&self) {
+        let mut state = self.subsystem.state();
+        state.claims.target = Arc::downgrade(&self.shared);
+        self.subsystem.review_claims(&mut state);
+    }
 }
 
 impl Subsystem {
@@ -34,8 +78,9 @@ impl Subsystem {
     pub fn lacks_claims(&self, state: &State) -> bool {
         let enough = self.batch().div_ceil(2);
         state.claims.ids.as_ref().is_some_and(|ids| {
-            ids.iter().filter(|id| !state.controllers.contains_key(id)).take(enough).count()
-                < enough
+            let is_free =
+                |id: &&u16| state.claims.allows(**id) && !state.controllers.contains_key(id);
+            ids.iter().filter(is_free).take(enough).count() < enough
         })
     }
 
@@ -72,19 +117,26 @@ impl Subsystem {
             let mut state = self.state();
             let disks: Vec<_> =
                 state.namespaces.values().filter_map(|one| one.backend.sharing()).collect();
+            let shared = state.namespaces.values().filter(|one| one.backend.sharing().is_some());
+            state.claims.namespaces = shared.map(|one| one.uuid).collect();
             let Some(first) = disks.first() else {
-                state.claims.ids = None;
+                state.claims.ids = state.claims.always.then(BTreeSet::new);
+                state.claims.unchecked.clear();
                 break;
             };
             new.extend(state.claims.ids.iter().flatten());
             // A controller may be older than the first shared disk, or than this process.
             let wanted = new.iter().chain(state.controllers.keys()).copied().collect();
+            let disks_added = state.claims.disks_added;
             drop(state);
+            let mut contested = BTreeSet::new();
             for disk in &disks {
-                new = &new - &disk.keep_ids(&wanted)?;
+                contested.append(&mut disk.keep_ids(&wanted)?);
             }
             let mut state = self.state();
-            state.claims.ids = Some(new);
+            state.claims.ids = Some(&new - &contested);
+            state.claims.disks_claimed = disks_added;
+            self.drop_duplicates(&mut state, &contested);
             if !self.lacks_claims(&state) {
                 break;
             }
@@ -95,5 +147,23 @@ impl Subsystem {
             }
         }
         Ok(())
+    }
+
+    /// Their hosts connect again. Other controllers may be contested too, but only by the process
+    /// that handed them over.
+    fn drop_duplicates(&self, state: &mut State, contested: &BTreeSet<u16>) {
+        let claims = &mut state.claims;
+        let is_current = claims.disks_claimed == claims.disks_added;
+        let Some(target) = claims.target.upgrade().filter(|_| is_current) else { return };
+        for id in mem::take(&mut claims.unchecked).intersection(contested) {
+            if let Some(controller) = state.controllers.get(id) {
+                tracing::warn!(
+                    "dropped controller {id} of host {:?} in {:?}: another server has its identifier",
+                    controller.host_nqn,
+                    self.nqn
+                );
+                controller.end(&target, None);
+            }
+        }
     }
 }

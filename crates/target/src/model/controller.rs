@@ -30,6 +30,8 @@ pub struct Controller {
     pub(crate) port: Arc<Port>,
     pub(crate) host_nqn: String,
     pub(crate) host_id: [u8; 16],
+    /// Its host, as shared disks know it.
+    pub(crate) host_key: u64,
     /// Some queue had a command since the keep-alive timer last looked.
     pub(crate) heard: AtomicBool,
     /// The host turned the volatile write cache off.
@@ -134,7 +136,8 @@ impl Controller {
         host_id: [u8; 16],
     ) -> Self {
         let (heard, write_through, state) = Default::default();
-        Self { id, subsystem, port, host_nqn, host_id, heard, write_through, state }
+        let host_key = super::inquiry::host_key(&host_nqn);
+        Self { id, subsystem, port, host_nqn, host_id, host_key, heard, write_through, state }
     }
 
     /// The controller's identifier in its subsystem.

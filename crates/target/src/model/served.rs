@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use longbus_block::{Event, Watcher};
 
 use super::{Barrier, Namespace, Notice, Shared, Subsystem, lock};
+use crate::group::Message;
 
 /// A namespace with all that is needed to act on it.
 pub(crate) struct Served {
@@ -45,7 +46,7 @@ impl Served {
             Event::Resized => self.resize(namespace.backend.info().size_bytes),
             Event::Reachable(reachable) => {
                 if reachable {
-                    subsystem.review_claims(&mut subsystem.state());
+                    self.claim_ids();
                 }
                 self.set_reachable(reachable);
             }
@@ -55,6 +56,8 @@ impl Served {
                     namespace.is_visible_to(&one.host_nqn)
                 })
             }
+            Event::Inquiry(inquiry) => self.inquire(inquiry),
+            Event::Ready => shared.broadcast(|| Message::Retry),
             _ => {}
         }
     }

@@ -12,6 +12,7 @@ use uuid::Uuid;
 
 use super::claims::Claims;
 use super::departed::Departed;
+use super::inquiry::Absences;
 use super::{AnaStates, Controller, Namespace, Port, lock};
 use crate::{DiscoveryFilter, Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
 
@@ -57,6 +58,7 @@ pub(crate) struct State {
     pub controllers: BTreeMap<u16, Arc<Controller>>,
     pub departed: Departed,
     pub claims: Claims,
+    pub absences: Absences,
     pub last_controller_id: u16,
 }
 
@@ -68,6 +70,7 @@ impl Subsystem {
         };
         let controller_ids = options.controller_ids.clone().unwrap_or(CONTROLLER_IDS);
         let mut state = State { allow_any_host: options.allow_any_host, ..State::default() };
+        state.claims = Claims::new(options.shared);
         // Other servers may offer it too, and until a shared disk is open none knows their
         // identifiers. From a random start, it is unlikely to repeat one.
         if options.ana_reporting && controller_ids == CONTROLLER_IDS {
@@ -186,7 +189,7 @@ impl State {
         self.ana_changes += 1;
         self.identifiers.extend(identifiers(&namespace));
         if namespace.backend.sharing().is_some() {
-            self.claims.ids.get_or_insert_default();
+            self.claims.add_disk(namespace.uuid, self.controllers.keys().copied());
         }
         self.namespaces.insert(namespace.nsid, namespace);
     }
@@ -205,8 +208,8 @@ impl State {
     pub fn free_controller_id(&mut self, range: &RangeInclusive<u16>) -> Option<u16> {
         let next = (self.last_controller_id + 1).max(*range.start());
         let mut ids = (next..=*range.end()).chain(*range.start()..next);
-        let ours = |id: &u16| self.claims.ids.as_ref().is_none_or(|claimed| claimed.contains(id));
-        self.last_controller_id = ids.find(|id| ours(id) && !self.controllers.contains_key(id))?;
+        let is_free = |id: &u16| self.claims.allows(*id) && !self.controllers.contains_key(id);
+        self.last_controller_id = ids.find(is_free)?;
         Some(self.last_controller_id)
     }
 }

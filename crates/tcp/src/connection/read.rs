@@ -3,7 +3,7 @@
 use std::io::{self, IoSliceMut, Read};
 use std::net::TcpStream;
 
-use longbus_target::transport::Cx;
+use longbus_target::transport::{Cx, QueueState};
 use rustix::io::ioctl_fionread;
 
 use super::{Connection, is_transient};
@@ -33,6 +33,21 @@ impl From<Ending> for Stop {
 }
 
 impl Connection {
+    /// Reads and handles all that the socket has now, however many turns that is worth.
+    pub fn receive_all(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8], counters: &mut Counters) {
+        let unread = ioctl_fionread(&self.socket).unwrap_or(0);
+        let goal = counters.received_bytes + unread;
+        while counters.received_bytes < goal {
+            let before = counters.received_bytes;
+            self.receive(cx, buffer, counters);
+            if counters.received_bytes == before
+                || cx.queue(self.queue).state() != QueueState::Active
+            {
+                break;
+            }
+        }
+    }
+
     /// Reads and handles what the socket has. Returns false if that was nothing.
     pub fn receive(&mut self, cx: &mut Cx<'_>, buffer: &mut [u8], counters: &mut Counters) -> bool {
         let before = counters.received_bytes;
