@@ -2,9 +2,8 @@
 
 mod config;
 mod discover;
+mod format;
 mod frames;
-#[cfg(any(test, fuzzing))]
-pub mod fuzzing;
 mod identify;
 mod key;
 mod manual;
@@ -12,14 +11,13 @@ mod monitor;
 mod perf;
 mod rdma;
 mod remote;
-mod rpc;
 mod serve;
-mod size;
 mod upgrade;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use longbus_api::size;
 
 /// Disks over the network: an NVMe over Fabrics target and its tools.
 #[derive(Debug, Parser)]
@@ -37,6 +35,7 @@ enum Command {
     Reopen(monitor::reopen::Args),
     Upgrade(upgrade::Args),
     Config(config::Args),
+    Format(format::Args),
     Discover(discover::Args),
     Identify(identify::Args),
     Perf(perf::Args),
@@ -55,6 +54,7 @@ fn main() -> ExitCode {
         Command::Reopen(args) => monitor::reopen::run(&args),
         Command::Upgrade(args) => upgrade::run(&args),
         Command::Config(args) => config::run(&args),
+        Command::Format(args) => format::run(&args),
         Command::Discover(args) => discover::run(&args),
         Command::Identify(args) => identify::run(&args),
         Command::Key(args) => key::run(&args),

@@ -3,10 +3,10 @@
 use std::env;
 
 use anyhow::{Context, Result};
+use longbus_api::calls::{Upgrade, Upgraded};
 use serde_json::json;
 
 use crate::monitor::client::Control;
-use crate::serve::handover::Report;
 
 /// Replace the running server with this binary, without hosts noticing.
 ///
@@ -27,14 +27,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let binary = env::current_exe().context("cannot find this binary's own path")?;
-    let binary = binary.to_str().context("this binary's path is not UTF-8; move it")?;
-    let params = json!({ "binary": binary, "timeout_ms": u64::from(args.timeout) * 1000 });
-    let report: Report = args.control.last_call("longbus_upgrade", &params, args.timeout)?;
+    let timeout_ms = u64::from(args.timeout) * 1000;
+    let report = args.control.client().upgrade(&Upgrade { binary, timeout_ms })?;
     if args.json {
         println!("{}", json!(report));
         return Ok(());
     }
-    let Report { pid, version, pause_us, closed_connections, offline } = report;
+    let Upgraded { pid, version, pause_us, closed_connections, offline } = report;
     let pause_ms = pause_us as f64 / 1000.0;
     println!("Process {pid} serves now, at version {version}. I/O paused for {pause_ms:.1} ms.");
     if closed_connections > 0 {

@@ -3,4 +3,9 @@
 #[macro_use]
 mod harness;
 
-fuzz!(longbus::fuzzing::IMPORT);
+use longbus_fuzzing::{Harness, mutate_json};
+use longbus_server::fuzzing::{import, import_seeds};
+
+const HARNESS: Harness = Harness { run: import, seeds: import_seeds, mutate: mutate_json };
+
+fuzz!(HARNESS);

@@ -3,4 +3,4 @@
 #[macro_use]
 mod harness;
 
-fuzz!(longbus::fuzzing::RECORDS);
+fuzz!(longbus_fuzzing::records::HARNESS);

@@ -1,18 +1,27 @@
-//! `longbus reopen`: accepting what a disk has lost.
+//! `longbus reopen`: accepting what has become of a disk.
 
-use anyhow::Result;
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use longbus_api::calls::{ReopenDisk, Reopened};
+use serde_json::json;
 
 use super::client::Control;
 use super::status::{print, printable};
 
-/// Open a disk again as it now is, after it has shrunk or failed a sync
+/// Open a disk again as it now is, after it has shrunk, failed a sync or been replaced
 ///
 /// This accepts that data may be lost. Check the hosts' file systems afterwards.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The disk's name, which `longbus status` gives
-    disk: String,
+    #[arg(required_unless_present = "all", conflicts_with = "all")]
+    disk: Option<String>,
+    /// Reopen every disk that is offline
+    #[arg(long)]
+    all: bool,
+    /// Another file or device at its path is a copy of the old disk, and keeps its identifiers
+    /// [default: it is served as a new disk]
+    #[arg(long)]
+    restored: bool,
     #[command(flatten)]
     control: Control,
     /// Print the result as JSON
@@ -21,10 +30,35 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let reply: Value = args.control.call("longbus_reopen_disk", &json!({ "name": args.disk }))?;
-    let text = match args.json {
-        true => format!("{reply}\n"),
-        false => format!("{} is open, with {} bytes\n", printable(&args.disk), reply["size_bytes"]),
-    };
-    print(&text).map(drop)
+    let reopen = |name| args.control.client().call(&ReopenDisk { name, restored: args.restored });
+    if let Some(name) = &args.disk {
+        let reply = reopen(name.clone())?;
+        return print(&if args.json { format!("{}\n", json!(reply)) } else { line(&reply) })
+            .map(drop);
+    }
+    let (mut replies, mut failures) = (Vec::new(), 0);
+    for name in args.control.snapshot()?.offline.into_iter().filter_map(|it| it.disk) {
+        match reopen(name.clone()) {
+            Ok(reply) => replies.push(reply),
+            Err(error) => {
+                eprintln!("longbus: {}: {error}", printable(&name));
+                failures += 1;
+            }
+        }
+    }
+    print(&if args.json {
+        format!("{}\n", json!(replies))
+    } else {
+        replies.iter().map(line).collect()
+    })?;
+    ensure!(failures == 0, "{failures} disk(s) are still offline");
+    Ok(())
+}
+
+fn line(Reopened { name, size_bytes, uuid }: &Reopened) -> String {
+    format!(
+        "{} is open, with {size_bytes} bytes and UUID {}\n",
+        printable(name),
+        uuid.unwrap_or_default()
+    )
 }

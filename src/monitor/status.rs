@@ -4,9 +4,9 @@ use std::fmt::{self, Display, Formatter};
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::Result;
+use longbus_api::snapshot::{Controller, Host, Io, Namespace, Snapshot, Subsystem, Trouble};
 
 use super::client::Control;
-use super::snapshot::{Controller, Host, Io, Namespace, Offline, Snapshot, Subsystem};
 use crate::size;
 
 /// Show what a running server serves, and to whom
@@ -23,7 +23,7 @@ pub fn run(args: &Args) -> Result<()> {
     let snapshot = args.control.snapshot()?;
     let text = match args.json {
         true => serde_json::to_string(&snapshot)? + "\n",
-        false => snapshot.to_string(),
+        false => Shown(&snapshot).to_string(),
     };
     print(&text).map(drop)
 }
@@ -42,69 +42,75 @@ pub fn printable(text: &str) -> String {
     text.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
 }
 
-impl Display for Snapshot {
+/// A part of a snapshot, as people read it.
+struct Shown<'a, T>(&'a T);
+
+impl Display for Shown<'_, Snapshot> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { pid, version, subsystems, offline, .. } = self;
+        let Snapshot { pid, version, subsystems, offline, alarms, .. } = self.0;
         writeln!(f, "longbus {version}, process {pid}, {} subsystem(s)", subsystems.len())?;
-        subsystems.iter().try_for_each(|subsystem| write!(f, "\n{subsystem}"))?;
-        if !offline.is_empty() {
-            writeln!(f, "\nOffline:")?;
+        subsystems.iter().try_for_each(|subsystem| write!(f, "\n{}", Shown(subsystem)))?;
+        for (heading, troubles) in [("Offline", offline), ("ALARM", alarms)] {
+            if !troubles.is_empty() {
+                writeln!(f, "\n{heading}:")?;
+            }
+            for Trouble { object, reason, .. } in troubles {
+                writeln!(f, "  {object}: {}", printable(reason))?;
+            }
         }
-        offline.iter().try_for_each(|Offline { object, reason }| {
-            writeln!(f, "  {object}: {}", printable(reason))
-        })
+        Ok(())
     }
 }
 
-impl Display for Subsystem {
+impl Display for Shown<'_, Subsystem> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let list = |names: &[String], none: &str| match names {
             [] => none.to_owned(),
             _ => printable(&names.join(", ")),
         };
-        writeln!(f, "{}", printable(&self.nqn))?;
-        writeln!(f, "  listening on {}", list(&self.listeners, "no address"))?;
-        match self.allow_any_host {
+        writeln!(f, "{}", printable(&self.0.nqn))?;
+        writeln!(f, "  listening on {}", list(&self.0.listeners, "no address"))?;
+        match self.0.allow_any_host {
             true => writeln!(f, "  admits any host")?,
-            false => writeln!(f, "  admits {}", list(&self.allowed_hosts, "no host"))?,
+            false => writeln!(f, "  admits {}", list(&self.0.allowed_hosts, "no host"))?,
         }
-        self.namespaces.iter().try_for_each(|namespace| namespace.fmt(f))?;
-        let mut connected = self.hosts.iter().filter(|host| !host.controllers.is_empty());
-        connected.try_for_each(|host| host.fmt(f))
+        self.0.namespaces.iter().try_for_each(|namespace| Shown(namespace).fmt(f))?;
+        let mut connected = self.0.hosts.iter().filter(|host| !host.controllers.is_empty());
+        connected.try_for_each(|host| Shown(host).fmt(f))
     }
 }
 
-impl Display for Namespace {
+impl Display for Shown<'_, Namespace> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "  namespace {}: {}, ", self.nsid, printable(&self.disk))?;
-        if let Some(reason) = &self.offline {
+        write!(f, "  namespace {}: {}, ", self.0.nsid, printable(&self.0.disk))?;
+        if let Some(reason) = &self.0.offline {
             return writeln!(f, "OFFLINE: {}", printable(reason));
         }
-        write!(f, "{} in {}-byte blocks", size::display(self.size_bytes), self.block_bytes)?;
-        if self.read_only {
+        write!(f, "{} in {}-byte blocks", size::display(self.0.size_bytes), self.0.block_bytes)?;
+        if self.0.read_only {
             write!(f, ", read-only")?;
         }
-        self.limits.iter().try_for_each(|(key, most)| write!(f, ", {key} {most}"))?;
-        writeln!(f, "\n    {}", self.io)
+        self.0.limits.iter().try_for_each(|(key, most)| write!(f, ", {key} {most}"))?;
+        writeln!(f, "\n    {}", Shown(&self.0.io))
     }
 }
 
-impl Display for Host {
+impl Display for Shown<'_, Host> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(f, "  host {:?}", self.nqn)?;
-        for Controller { id, peer, listener, io_queues } in &self.controllers {
+        writeln!(f, "  host {:?}", self.0.nqn)?;
+        for Controller { id, peer, listener, io_queues } in &self.0.controllers {
             writeln!(
                 f,
                 "    controller {id}: from {peer} to {listener}, {io_queues} I/O queue(s)"
             )?;
         }
-        writeln!(f, "    {}", self.io)
+        writeln!(f, "    {}", Shown(&self.0.io))
     }
 }
 
-impl Display for Io {
+impl Display for Shown<'_, Io> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { read, write, errors, .. } = self;
+        let Io { read, write, errors, .. } = self.0;
         let [bytes_read, written] = [read.bytes, write.bytes].map(size::display);
         let (reads, writes) = (read.count, write.count);
         write!(f, "{reads} reads ({bytes_read}), {writes} writes ({written}), {errors} errors")

@@ -9,11 +9,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use longbus_api::snapshot::Snapshot;
 
 use self::rates::Sample;
 use self::screen::Screen;
 use self::terminal::{Key, Terminal};
-use super::Snapshot;
 use super::client::Control;
 use super::status::print;
 use crate::remote;

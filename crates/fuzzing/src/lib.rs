@@ -13,6 +13,7 @@ pub mod host;
 mod input;
 mod mutate;
 pub mod rdma;
+pub mod records;
 pub mod reservations;
 pub mod roce;
 pub mod target;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::monitor::snapshot::{Commands, Io, Snapshot, Subsystem, bucket_limit_us};
+use longbus_api::snapshot::{Commands, Io, Snapshot, Subsystem, bucket_limit_us};
 
 #[derive(Default, Serialize)]
 pub struct Sample {

@@ -1,0 +1,181 @@
+//! Putting a change in force, once it is planned and saved.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use longbus_target::Retained;
+use uuid::Uuid;
+
+use super::Plan;
+use crate::disk::Disk;
+use crate::effects::OpenDisk;
+use crate::error::Error;
+use crate::model::{Host, Key, Namespace, Object, Step};
+
+/// What outlasts the removal of each namespace, by its UUID and then its subsystem.
+type Kept = BTreeMap<Uuid, BTreeMap<String, Retained>>;
+
+impl Plan<'_> {
+    /// Access widens first and narrows last, so that no host that stays admitted is cut off.
+    /// Returns what has gone offline against the plan.
+    pub fn apply(mut self) -> BTreeMap<Key, Error> {
+        self.reserved.keep();
+        self.transports.clear();
+        let steps = self.reserved.steps.clone();
+        let (in_place, restarted): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.in_place);
+        let widens =
+            |step: &&Step| matches!(&step.new, Some(Object::Subsystem(it)) if it.allow_any_host);
+        let (widening, narrowing): (Vec<_>, Vec<_>) = in_place.into_iter().partition(widens);
+        let was_offline = self.parts.current.lock().offline.clone();
+
+        widening.into_iter().for_each(|step| self.update(step));
+        let mut kept = self.stop_all(&restarted, &was_offline);
+        let mut surprises = BTreeMap::new();
+        for step in restarted {
+            let planned = self.failures.remove(&step.key);
+            let started = self.start(step, planned.is_some(), &mut kept);
+            let surprise = started.err().filter(|_| planned.is_none());
+            surprises.extend(surprise.clone().map(|error| (step.key.clone(), error)));
+            self.note(step, planned.or(surprise), was_offline.get(&step.key));
+        }
+        narrowing.into_iter().for_each(|step| self.update(step));
+        self.disks.close_outgoing();
+        surprises
+    }
+
+    fn stop_all(&mut self, steps: &[&Step], offline: &BTreeMap<Key, Error>) -> Kept {
+        let effects = &self.parts.effects;
+        let stopping: BTreeSet<_> = steps.iter().map(|step| &step.key).collect();
+        let mut kept = Kept::new();
+        for (step, old) in steps.iter().rev().filter_map(|step| Some((step, step.old.as_ref()?))) {
+            match old {
+                Object::Namespace(namespace) => {
+                    let stays = !stopping.contains(&Key::Subsystem(namespace.subsystem.clone()));
+                    let new = self.namespaces.get(&step.key);
+                    if stays && new.is_some_and(|new| effects.namespaces.can_become(&step.key, new))
+                    {
+                        continue;
+                    }
+                    if let Some((uuid, retained)) = effects.namespaces.retain(namespace) {
+                        kept.entry(uuid).or_default().insert(namespace.subsystem.clone(), retained);
+                    }
+                }
+                // One that is offline has been barred.
+                Object::Host(_) => {}
+                _ if offline.contains_key(&step.key) => continue,
+                _ => {}
+            }
+            if let Err(error) = effects.stop(old) {
+                tracing::error!("cannot stop {}: {error}", step.key);
+            }
+        }
+        kept
+    }
+
+    fn start(&mut self, step: &Step, has_failed: bool, kept: &mut Kept) -> Result<(), Error> {
+        let effects = &self.parts.effects;
+        match &step.new {
+            Some(Object::Namespace(namespace)) => self.start_namespace(namespace, kept),
+            // Its name must not get in without the key, even where any host may.
+            Some(Object::Host(Host { subsystem, nqn, .. })) if has_failed => {
+                Ok(effects.target.bar_host(subsystem, nqn)?)
+            }
+            _ if has_failed => Ok(()),
+            Some(Object::Disk(disk)) => {
+                effects.disks.insert(self.disks.take(&disk.name)?);
+                Ok(())
+            }
+            Some(Object::Subsystem(subsystem)) => {
+                let mut options = subsystem.options();
+                options.shared = self.parts.current.lock().model.is_shared(&subsystem.nqn);
+                Ok(effects.target.add_subsystem(&subsystem.nqn, &options)?)
+            }
+            Some(Object::Host(host)) => {
+                self.set_keys(host, &step.key)?;
+                Ok(effects.target.add_host(&host.subsystem, &host.nqn)?)
+            }
+            Some(Object::Mdns) => {
+                effects.ports.set_announcer(self.announcer.take());
+                Ok(())
+            }
+            Some(object) => effects.start(object),
+            None => Ok(()),
+        }
+    }
+
+    fn start_namespace(&mut self, namespace: &Namespace, kept: &mut Kept) -> Result<(), Error> {
+        let Some(presentation) = self.namespaces.remove(&namespace.key()) else { return Ok(()) };
+        let earlier = presentation.uuid().and_then(|uuid| kept.get_mut(&uuid));
+        // A disk that has moved to another subsystem keeps them too.
+        let retained = earlier.and_then(|all| {
+            all.remove(&namespace.subsystem).or_else(|| all.pop_first().map(|it| it.1))
+        });
+        let namespaces = &self.parts.effects.namespaces;
+        let presented = namespaces.present(namespace, presentation, retained);
+        presented.inspect_err(|_| drop(namespaces.withdraw(namespace)))
+    }
+
+    fn set_keys(&mut self, host: &Host, key: &Key) -> Result<(), Error> {
+        let Some(keys) = self.keys.remove(key) else { return Ok(()) };
+        Ok(self.parts.effects.target.set_host_keys(&host.subsystem, &host.nqn, keys)?)
+    }
+
+    /// Records whether an object is offline, and logs what is news.
+    fn note(&self, step: &Step, failure: Option<Error>, earlier: Option<&Error>) {
+        let mut current = self.parts.current.lock();
+        // A disk's trouble is reported with its namespace.
+        let is_reported = current.model.users(&step.key).next().is_none();
+        match &failure {
+            Some(error) => current.offline.insert(step.key.clone(), error.clone()),
+            None => current.offline.remove(&step.key),
+        };
+        drop(current);
+        match failure {
+            _ if !is_reported || step.new.is_none() || failure.as_ref() == earlier => {}
+            Some(error) if error.may_pass() => {
+                tracing::error!("{} is offline, and will be tried again: {error}", step.key);
+            }
+            Some(error) => tracing::error!("{} is offline: {error}", step.key),
+            None => tracing::info!("{} is online", step.key),
+        }
+    }
+
+    fn update(&mut self, step: &Step) {
+        let is_offline = self.parts.current.lock().offline.contains_key(&step.key);
+        let updated = match &step.new {
+            Some(Object::Disk(disk)) => self.update_disk(disk),
+            Some(Object::Host(host)) if is_offline => {
+                self.set_keys(host, &step.key).and_then(|()| {
+                    self.parts.effects.target.add_host(&host.subsystem, &host.nqn)?;
+                    self.parts.current.lock().offline.remove(&step.key);
+                    Ok(())
+                })
+            }
+            Some(Object::Host(host)) => self.set_keys(host, &step.key),
+            // Hosts may see one that is offline, while they wait for its disk.
+            Some(object) if !is_offline || matches!(object, Object::Namespace(_)) => {
+                self.parts.effects.update(object)
+            }
+            _ => Ok(()),
+        };
+        if let Err(error) = updated {
+            tracing::error!("cannot change {}: {error}", step.key);
+        }
+    }
+
+    fn update_disk(&self, disk: &Disk) -> Result<(), Error> {
+        let effects = &self.parts.effects;
+        let Ok(OpenDisk { open, .. }) = effects.disks.get(&disk.name) else { return Ok(()) };
+        if let Some(size_bytes) = disk.storage.stated_bytes() {
+            open.rescan(Some(disk.room_for(size_bytes)))?;
+        }
+        effects.disks.insert(OpenDisk { open, definition: disk.clone() });
+        let namespace = self.parts.current.lock().model.namespace_of(&disk.name).cloned();
+        match namespace.filter(|it| effects.namespaces.is_presented(&it.key())) {
+            Some(namespace) => {
+                effects.namespaces.set_limits(&namespace, disk.limits)?;
+                effects.namespaces.resize(&namespace)
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! The disks of a change: those that it opens, and those that it closes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::opening::{Opening, loss, observe};
+use super::{Circumstances, Parts};
+use crate::disk::{Disk, Open};
+use crate::effects::{OpenDisk, Presentation};
+use crate::error::{Error, ErrorKind};
+use crate::model::{Key, Namespace, Object, Step};
+use crate::state::{History, Record};
+
+pub struct DiskPlan<'a> {
+    parts: &'a Parts,
+    circumstances: Circumstances,
+    /// The open disks that it stops, by their UUID.
+    outgoing: BTreeMap<Option<Uuid>, Vec<Outgoing>>,
+    /// Those of them that had to be closed for their storage to be opened again.
+    parked: Vec<(Disk, Option<Namespace>)>,
+    /// The disks that it starts, by name. One that could not be opened has only its definition.
+    incoming: BTreeMap<String, OpenDisk>,
+    failed: BTreeMap<String, Disk>,
+    /// The UUID that a disk had, if it has been given another.
+    renewed: BTreeMap<String, Uuid>,
+    histories: BTreeMap<String, History>,
+}
+
+struct Outgoing {
+    disk: OpenDisk,
+    namespace: Option<Namespace>,
+}
+
+impl<'a> DiskPlan<'a> {
+    pub fn new(parts: &'a Parts, steps: &[Step], circumstances: Circumstances) -> Self {
+        let stopped = || steps.iter().filter(|step| !step.in_place).flat_map(|step| &step.old);
+        let mut namespaces = BTreeMap::new();
+        for object in stopped() {
+            if let Object::Namespace(namespace) = object {
+                namespaces.insert(&namespace.disk, namespace);
+            }
+        }
+        let mut outgoing = BTreeMap::<_, Vec<_>>::new();
+        for object in stopped() {
+            if let Object::Disk(Disk { name, uuid, .. }) = object
+                && let Ok(disk) = parts.effects.disks.get(name)
+            {
+                let namespace = namespaces.get(name).copied().cloned();
+                outgoing.entry(*uuid).or_default().push(Outgoing { disk, namespace });
+            }
+        }
+        Self {
+            parts,
+            circumstances,
+            outgoing,
+            parked: Vec::new(),
+            incoming: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            renewed: BTreeMap::new(),
+            histories: BTreeMap::new(),
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.incoming.contains_key(name)
+    }
+
+    /// Opens a disk, or finds it open, and fills in what that tells of it.
+    pub fn open(&mut self, disk: &mut Disk) -> Result<(), Error> {
+        let (uuid, mut history) = (disk.uuid, self.history(disk));
+        let open = match self.circumstances.inherited.remove(&disk.name) {
+            Some(open) => {
+                disk.identity = open.identity();
+                Ok(open)
+            }
+            None => match self.reuse(disk) {
+                Some(outgoing) => Ok(outgoing.disk.open),
+                None => self.open_anew(disk, &mut history),
+            },
+        };
+        if let Ok(open) = &open {
+            history = Some(observe(disk, &**open, history));
+            self.renewed
+                .extend(uuid.filter(|it| disk.uuid != Some(*it)).map(|it| (disk.name.clone(), it)));
+        }
+        self.histories.extend(disk.storage.location().zip(history));
+        let open =
+            open.inspect_err(|_| drop(self.failed.insert(disk.name.clone(), disk.clone())))?;
+        self.incoming.insert(disk.name.clone(), OpenDisk { open, definition: disk.clone() });
+        Ok(())
+    }
+
+    fn history(&self, disk: &Disk) -> Option<History> {
+        let (state, location) = (&self.parts.state, disk.storage.location()?);
+        let planned = self.histories.get(&location).cloned();
+        let respelled = || state.history(self.circumstances.respelled.get(&location)?);
+        planned.or_else(respelled).or_else(|| state.history(&location))
+    }
+
+    /// A disk that is only renamed or moved stays open.
+    fn reuse(&mut self, disk: &Disk) -> Option<Outgoing> {
+        let alike = self
+            .outgoing
+            .get_mut(&disk.uuid)
+            .filter(|_| self.circumstances.acceptance.is_none())?;
+        let fits = |old: &Disk| old.opens_like(disk) && old.storage == disk.storage;
+        let at = alike.iter().position(|old| fits(&old.disk.definition))?;
+        Some(alike.remove(at))
+    }
+
+    fn open_anew(
+        &mut self,
+        disk: &mut Disk,
+        history: &mut Option<History>,
+    ) -> Result<Arc<dyn Open>, Error> {
+        let acceptance = self.circumstances.acceptance;
+        let namespace = self.parts.current.lock().model.namespace_of(&disk.name).map(|it| it.uuid);
+        let uuid_given =
+            disk.uuid_given || namespace.flatten().is_some_and(|it| disk.uuid != Some(it));
+        let mut opening = Opening { disk, history, uuid_given, acceptance };
+        let error = match opening.open() {
+            Err(error) if error.kind == ErrorKind::System(io::ErrorKind::ResourceBusy) => error,
+            opened => return opened,
+        };
+        if !self.park_holders(opening.disk)? {
+            return Err(error);
+        }
+        // Their last flush may have failed.
+        *opening.history = self.history(opening.disk);
+        opening.open()
+    }
+
+    /// Closes the outgoing disks that have `disk`'s storage locked, and says whether there were any.
+    fn park_holders(&mut self, disk: &Disk) -> Result<bool, Error> {
+        let location = disk.storage.canonical_location();
+        // One whose file has lost its name has the only copy of its data.
+        let holds = |old: &mut Outgoing| {
+            old.disk.definition.storage.canonical_location() == location
+                && old.disk.open.alarm().is_none()
+        };
+        let holders: Vec<_> =
+            self.outgoing.values_mut().flat_map(|it| it.extract_if(.., holds)).collect();
+        let any = !holders.is_empty();
+        for Outgoing { disk, namespace } in holders {
+            let info = disk.open.info();
+            if let Some(fault) = info.fault.filter(|_| self.circumstances.acceptance.is_none()) {
+                return Err(loss(fault, &disk.definition.name));
+            }
+            if let Some(namespace) = &namespace {
+                self.parts.effects.namespaces.park(namespace, &disk.definition, info)?;
+            }
+            self.parts.effects.disks.remove(&disk.definition.name);
+            self.parts.note_loss(&disk);
+            self.parked.push((disk.definition, namespace));
+        }
+        Ok(any)
+    }
+
+    /// A namespace on its disk. One that took its disk's UUID follows that if it is renewed.
+    pub fn present(&mut self, namespace: &mut Namespace) -> Result<Presentation, Error> {
+        let name = &namespace.disk;
+        let disk = self
+            .incoming
+            .get(name)
+            .cloned()
+            .map_or_else(|| self.parts.effects.disks.get(name), Ok)?;
+        if namespace.uuid.is_some() && namespace.uuid.as_ref() == self.renewed.get(name) {
+            namespace.uuid = disk.definition.uuid;
+        }
+        let presentation = self.presentation(namespace, &disk)?;
+        if !self.parts.state.keeps_model()
+            && let Some(history) =
+                disk.definition.storage.location().and_then(|at| self.histories.get_mut(&at))
+        {
+            // Only a disk that is read-only is in several subsystems.
+            history.numbers.retain(|_, _| disk.definition.storage.is_read_only());
+            history.numbers.insert(namespace.subsystem.clone(), namespace.nsid);
+        }
+        Ok(presentation)
+    }
+
+    fn presentation(&self, namespace: &Namespace, disk: &OpenDisk) -> Result<Presentation, Error> {
+        let folder = self.reservation_folder(namespace, &disk.definition);
+        Presentation::new(namespace, &disk.definition, disk.backend(), folder)
+    }
+
+    /// A namespace whose hosts wait, if its disk may yet come and they may have known it.
+    pub fn stand_in(&self, namespace: &Namespace, error: &Error) -> Option<Presentation> {
+        let disk = self.failed.get(&namespace.disk)?;
+        let history = self.histories.get(&disk.storage.location()?)?;
+        let is_awaited = error.may_pass() && history.fault.is_none()
+            || self.parts.effects.namespaces.is_absent(&namespace.key());
+        if !is_awaited || history.size_bytes == 0 || namespace.uuid.or(disk.uuid).is_none() {
+            return None;
+        }
+        let folder = self.reservation_folder(namespace, disk);
+        Presentation::absent(namespace, disk, history.size_bytes, folder).ok()
+    }
+
+    /// `None` for a namespace that no later process will serve.
+    fn reservation_folder(&self, namespace: &Namespace, disk: &Disk) -> Option<Option<&'a Path>> {
+        let state = &self.parts.state;
+        let returns = disk.storage.location().is_some()
+            || disk.uuid_given
+            || namespace.uuid.is_some_and(|uuid| disk.uuid != Some(uuid))
+            || (state.keeps_model() && !disk.storage.is_volatile());
+        returns.then(|| state.path())
+    }
+
+    /// The histories that change. That of a disk which goes is forgotten, unless it has lost data.
+    pub fn histories(&self, steps: &[Step]) -> BTreeMap<String, Option<History>> {
+        let state = &self.parts.state;
+        let mut histories = BTreeMap::new();
+        for step in steps.iter().filter(|step| !step.in_place) {
+            if let Some(Object::Disk(old)) = &step.old {
+                histories.extend(self.parts.forgotten(old).map(|location| (location, None)));
+            }
+        }
+        for (location, history) in &self.histories {
+            histories.remove(location);
+            if state.history(location).as_ref() != Some(history) {
+                histories.insert(location.clone(), Some(history.clone()));
+            }
+        }
+        histories
+    }
+
+    pub fn take(&mut self, name: &str) -> Result<OpenDisk, Error> {
+        self.incoming.remove(name).ok_or_else(|| Error::not_found(format!("open disk {name:?}")))
+    }
+
+    /// Ends a change that has been applied.
+    pub fn close_outgoing(&mut self) {
+        self.parked.clear();
+        for Outgoing { disk, .. } in std::mem::take(&mut self.outgoing).into_values().flatten() {
+            if self.circumstances.acceptance.is_none() {
+                self.parts.note_loss(&disk);
+            }
+        }
+    }
+
+    fn unpark(&self, mut disk: Disk, namespace: Option<&Namespace>) -> Result<(), Error> {
+        let mut history = disk.storage.location().and_then(|at| self.parts.state.history(&at));
+        let mut opening =
+            Opening { disk: &mut disk, history: &mut history, uuid_given: false, acceptance: None };
+        let disk = OpenDisk { open: opening.open()?, definition: disk };
+        let effects = &self.parts.effects;
+        if let Some(namespace) = namespace.filter(|it| effects.namespaces.is_presented(&it.key())) {
+            effects.namespaces.present(namespace, self.presentation(namespace, &disk)?, None)?;
+        }
+        effects.disks.insert(disk);
+        Ok(())
+    }
+}
+
+impl Drop for DiskPlan<'_> {
+    fn drop(&mut self) {
+        self.incoming.clear();
+        for (disk, namespace) in std::mem::take(&mut self.parked) {
+            let key = Key::Disk(disk.name.clone());
+            if let Err(error) = self.unpark(disk, namespace.as_ref()) {
+                tracing::error!("{key} is offline: {error}");
+                let keys = namespace.iter().map(Namespace::key).chain([key]);
+                self.parts.current.lock().offline.extend(keys.map(|key| (key, error.clone())));
+            }
+        }
+    }
+}
+
+impl Parts {
+    /// The location of a disk that has left the model, if its history can go too.
+    pub fn forgotten(&self, old: &Disk) -> Option<String> {
+        let location = old.storage.location()?;
+        let is_same = |other: &Disk| other.storage.is_same(&old.storage);
+        let is_kept = self.state.history(&location).is_none_or(|it| it.fault.is_some())
+            || (old.storage.is_read_only() && self.current.lock().model.disks().any(is_same));
+        (!is_kept).then_some(location)
+    }
+
+    /// Saves what an open disk says of itself, if that is news.
+    pub fn note(&self, OpenDisk { open, definition }: &OpenDisk) -> Result<(), Error> {
+        let Some(location) = definition.storage.location() else { return Ok(()) };
+        let earlier = self.state.history(&location);
+        let history = Some(observe(definition, &**open, earlier.clone()));
+        if history == earlier {
+            return Ok(());
+        }
+        self.state.append(Record { histories: [(location, history)].into(), ..Record::default() })
+    }
+
+    /// Saves that a disk has lost data, if it has.
+    pub fn note_loss(&self, disk: &OpenDisk) {
+        if disk.open.info().fault.is_some()
+            && let Err(error) = self.note(disk)
+        {
+            let name = &disk.definition.name;
+            tracing::error!("a restart may not know that disk {name:?} has lost data: {error}");
+        }
+    }
+}

@@ -1,0 +1,371 @@
+//! Reading the TOML file. `tables` is its layout, and `write` turns a model back into it.
+
+mod declaration;
+mod flags;
+mod options;
+mod tables;
+mod write;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use longbus_api::size;
+use longbus_target::Options;
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use serde_json::Value;
+use toml::Spanned;
+
+use self::declaration::Unstated;
+pub use self::declaration::{Declaration, Known, Settled};
+pub use self::flags::{Exports, Flags};
+use self::options::WithOptions;
+pub use self::tables::TargetTable;
+use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
+pub use self::write::to_toml;
+use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Limits, Storage};
+use crate::error::Error;
+use crate::model::ana::Ana;
+use crate::model::keys::{KeyFile, KeyFiles};
+use crate::model::{Discovery, Host, Listener, Model, Namespace, Object, Subsystem, Transport};
+use crate::value::{Settings, Short, Size, absolute, read_text};
+
+pub const DEFAULT_LISTEN: &str = "tcp://127.0.0.1:4420";
+
+#[derive(Default)]
+pub struct Loaded {
+    pub declaration: Declaration,
+    pub target: TargetTable,
+    pub warnings: Vec<String>,
+    /// It has not even a comment, as after a save that failed or is under way.
+    pub is_blank: bool,
+    /// By its location, each storage that has one, with the place that names it.
+    storage: BTreeMap<String, (Storage, String)>,
+    /// The keys of each host, with its place.
+    keys: Vec<(KeyFiles, String)>,
+}
+
+/// Reads and checks a file, and its keys. An error starts with the file's name and the line.
+pub fn load(path: &Path) -> Result<Loaded, Error> {
+    let loaded = parse(&read_text(path)?, path)?;
+    for (keys, place) in &loaded.keys {
+        keys.read().map_err(|error| error.at(place))?;
+    }
+    Ok(loaded)
+}
+
+/// What [`check`] has found.
+#[derive(Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Checked {
+    /// What is allowed but seldom meant. Each starts with the file's name and the line.
+    pub warnings: Vec<String>,
+    /// How many subsystems the file declares.
+    pub subsystems: usize,
+    /// How many namespaces they have.
+    pub namespaces: usize,
+    /// All that it declares, as the state folder would hold it.
+    pub objects: Value,
+}
+
+/// Says what is wrong with a TOML file, without opening its disks or ports.
+pub fn check(path: &Path) -> Result<Checked, Error> {
+    let Loaded { declaration: Declaration { model, .. }, mut warnings, storage, .. } = load(path)?;
+    for (storage, place) in storage.into_values() {
+        if let Err(error) = storage.probe() {
+            let name = storage.to_string();
+            warnings.push(format!("{place}: {name:?}: {error}; its namespace will be offline"));
+        }
+    }
+    Ok(Checked {
+        warnings,
+        subsystems: model.subsystems().count(),
+        namespaces: model.disks().count(),
+        objects: serde_json::json!(model),
+    })
+}
+
+pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
+    let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+    let mut reader =
+        Reader { path, line_ends, loaded: Loaded::default(), written: BTreeSet::new() };
+    let file = toml::from_str(text).map_err(|error: toml::de::Error| {
+        let cause: String = error.message().chars().take(1000).collect();
+        let cause = cause.replace(char::is_control, " ");
+        let remedy = match cause.contains("expected") || cause.contains(';') {
+            true => "",
+            false => "; correct that line (docs/configuration.md has every key)",
+        };
+        Error::invalid(format!("{cause}{remedy}")).at(reader.place(&error.span().unwrap_or(0..0)))
+    })?;
+    reader.file(file)?;
+    let is_blank = text.trim().is_empty();
+    reader.loaded.warnings.extend(is_blank.then(|| format!("{} is empty", path.display())));
+    Ok(Loaded { is_blank, ..reader.loaded })
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    line_ends: Vec<usize>,
+    loaded: Loaded,
+    /// The locations that are served for writing.
+    written: BTreeSet<String>,
+}
+
+impl Reader<'_> {
+    fn place(&self, span: &Range<usize>) -> String {
+        let line = self.line_ends.partition_point(|end| *end < span.start) + 1;
+        format!("{}:{line}", self.path.display())
+    }
+
+    /// Where relative paths start.
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(self.path)
+    }
+
+    fn model(&mut self) -> &mut Model {
+        &mut self.loaded.declaration.model
+    }
+
+    /// Reads one value, and blames its line for any error.
+    fn within<T>(
+        &mut self,
+        value: Spanned<T>,
+        read: impl FnOnce(&mut Self, T) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let span = value.span();
+        read(self, value.into_inner()).map_err(|error| error.at(self.place(&span)))
+    }
+
+    fn add(&mut self, object: Object) -> Result<(), Error> {
+        self.model().add(object)
+    }
+
+    fn file(&mut self, file: File) -> Result<(), Error> {
+        if let Some(target) = file.target {
+            self.within(target, |this, target| {
+                Options::check(&target.options()?)?;
+                this.loaded.target = target;
+                Ok(())
+            })?;
+        }
+        if let Some(dhchap) = file.dhchap {
+            self.within(dhchap, |this, mut dhchap| {
+                let names = dhchap.hashes.iter_mut().chain(&mut dhchap.groups);
+                names.for_each(|name| name.make_ascii_lowercase());
+                this.add(Object::Dhchap(dhchap))
+            })?;
+        }
+        for (name, settings) in file.transport {
+            self.within(settings, |this, settings| {
+                let (name, settings) = (name.to_ascii_lowercase(), normalised(settings)?);
+                this.add(Object::Transport(Transport { name, settings, hide_protection: false }))
+            })?;
+        }
+        self.listeners(DISCOVERY_NQN, file.discovery.listen)?;
+        if !file.discovery.filter.is_empty() {
+            self.add(Object::Discovery(Discovery { filter: file.discovery.filter }))?;
+        }
+        if file.discovery.mdns {
+            self.add(Object::Mdns)?;
+        }
+        for referral in file.referral {
+            self.within(referral, |this, referral| this.add(Object::Referral(referral)))?;
+        }
+        let default = DEFAULT_LISTEN.parse().map_err(Error::invalid)?;
+        let listen = file.listen.unwrap_or_else(|| vec![Spanned::new(0..0, Short(default))]);
+        file.subsystem.into_iter().try_for_each(|table| self.subsystem(table, &listen))
+    }
+
+    fn listeners(&mut self, nqn: &str, list: Vec<Spanned<Short<Listen>>>) -> Result<(), Error> {
+        list.into_iter().try_for_each(|listen| {
+            self.within(
+                listen,
+                |this, Short(Listen { address, ana_state, ana_groups, settings })| {
+                    let (settings, ana) =
+                        (normalised(settings)?, Ana { state: ana_state, groups: ana_groups });
+                    this.model().listen(Listener { settings, ana, ..Listener::new(nqn, address) })
+                },
+            )
+        })
+    }
+
+    fn subsystem(
+        &mut self,
+        table: SubsystemTable,
+        default_listen: &[Spanned<Short<Listen>>],
+    ) -> Result<(), Error> {
+        let (place, nqn) = (self.place(&table.nqn.span()), table.nqn.into_inner());
+        let is_shared =
+            table.namespace.iter().any(|it| it.get_ref().table.disk.get_ref().0.is_shared());
+        let mut subsystem = Subsystem {
+            nqn: nqn.clone(),
+            allow_any_host: table.allow_any_host,
+            ana_reporting: table.ana_reporting.unwrap_or(is_shared),
+            disable_fused: table.fused == Some(false),
+            ..Subsystem::default()
+        };
+        // Each is checked as it is set, so that its own line is blamed.
+        macro_rules! set_each {
+            ($($key:ident),*) => {$(
+                if let Some(value) = table.$key {
+                    let span = value.span();
+                    subsystem.$key = Some(value.into_inner());
+                    let blame = |error| Error::from(error).at(self.place(&span));
+                    subsystem.options().check().map_err(blame)?;
+                }
+            )*};
+        }
+        set_each!(serial, model, firmware, ieee_oui, vendor_id, subsystem_vendor_id);
+        set_each!(max_namespaces, max_io_queues, min_cntlid, max_cntlid);
+        self.add(Object::Subsystem(subsystem)).map_err(|error| error.at(&place))?;
+        if !table.allow_any_host && table.hosts.is_empty() {
+            self.loaded.warnings.push(format!(
+                "{place}: no host may connect to {nqn:?}; set hosts, or allow_any_host = true"
+            ));
+        }
+        self.listeners(&nqn, table.listen.unwrap_or_else(|| default_listen.to_vec()))?;
+        for host in table.hosts {
+            let place = self.place(&host.span());
+            self.within(host, |this, Short(host)| this.host(&nqn, host, place))?;
+        }
+        let stated = |table: &Spanned<WithOptions<NamespaceTable>>| table.get_ref().table.nsid;
+        let given: BTreeSet<_> = table.namespace.iter().filter_map(stated).collect();
+        let mut free = (1..).filter(|nsid| !given.contains(nsid));
+        for namespace in table.namespace {
+            let nsid = stated(&namespace).or_else(|| free.next()).unwrap_or_default();
+            let place = self.place(&namespace.span());
+            let WithOptions { table, options } = namespace.into_inner();
+            let storage = self.storage(&table, options)?;
+            self.namespace(&nqn, nsid, table, storage).map_err(|error| error.at(place))?;
+        }
+        Ok(())
+    }
+
+    fn storage(
+        &mut self,
+        table: &NamespaceTable,
+        options: Vec<(String, Spanned<Value>)>,
+    ) -> Result<Storage, Error> {
+        let (mut storage, place) = (table.disk.get_ref().0.clone(), self.place(&table.disk.span()));
+        storage.anchor(self.folder()).map_err(|error| error.at(&place))?;
+        for (option, value) in options {
+            self.within(value, |this, value| storage.configure(&option, value, this.folder()))?;
+        }
+        let Some(location) = storage.location().filter(|_| !storage.is_shared()) else {
+            return Ok(storage);
+        };
+        if !storage.is_read_only() {
+            self.written.insert(location.clone());
+        }
+        match self.loaded.storage.insert(location.clone(), (storage.clone(), place.clone())) {
+            Some((_, first)) if self.written.contains(&location) => Err(Error::invalid(format!(
+                "{place}: {location:?} is already served at {first}; serve it once, or make both \
+                 read_only"
+            ))),
+            _ => Ok(storage),
+        }
+    }
+
+    fn host(&mut self, subsystem: &str, table: HostTable, place: String) -> Result<(), Error> {
+        let file = |path: Option<PathBuf>| {
+            path.map(|path| absolute(self.folder(), &path).map(KeyFile::unnamed)).transpose()
+        };
+        let keys = KeyFiles {
+            dhchap: file(table.dhchap_key)?,
+            dhchap_controller: file(table.dhchap_controller_key)?,
+            tls: file(table.tls_key)?,
+        };
+        if keys.dhchap.is_some() && self.model().subsystem(subsystem)?.allow_any_host {
+            let warning = "hosts that are not listed need no key, since allow_any_host is true";
+            self.loaded.warnings.push(format!("{place}: {warning}"));
+        }
+        let listeners = self.loaded.declaration.model.listeners(subsystem);
+        let host = Host { subsystem: subsystem.to_owned(), nqn: table.nqn, keys };
+        if !listeners.is_empty() && !listeners.iter().any(|one| host.can_use(one.uses_tls())) {
+            let cause = match host.keys.tls.is_some() {
+                true => "it has a tls_key, and none has tls = true",
+                false => "each has tls = true, and it has no tls_key",
+            };
+            let warning = format!("{place}: host {:?} can reach no listener: {cause}", host.nqn);
+            self.loaded.warnings.push(warning);
+        }
+        self.loaded.keys.push((host.keys.clone(), place));
+        self.add(Object::Host(host))
+    }
+
+    fn namespace(
+        &mut self,
+        nqn: &str,
+        nsid: u32,
+        table: NamespaceTable,
+        storage: Storage,
+    ) -> Result<(), Error> {
+        let unstated = Unstated {
+            nsid: table.nsid.is_none(),
+            block_size: table.block_size.is_none(),
+            name: table.name.is_none().then_some(default_disk_name),
+        };
+        let name = table.name.unwrap_or_else(|| default_disk_name(nqn, nsid));
+        let namespace = Object::Namespace(Namespace {
+            subsystem: nqn.to_owned(),
+            nsid,
+            disk: name.clone(),
+            uuid: table.uuid,
+            nguid: table.nguid,
+            eui64: table.eui64,
+            hide_protection: table.hide_protection,
+            ana_group: table.ana_group,
+            hosts: table.hosts,
+            disable_reservations: table.reservations == Some(false),
+            reservation_file: table
+                .reservation_file
+                .map(|path| absolute(self.folder(), &path))
+                .transpose()?,
+        });
+        if self.model().get(&namespace.key()).is_some() {
+            return Err(Error::invalid(format!("nsid {nsid} is given twice; choose another")));
+        }
+        let bytes = |size: Option<Size>| size.map_or(0, |size| size.0);
+        let limits = Limits {
+            commands: table.max_iops.unwrap_or(0),
+            bytes: bytes(table.max_bandwidth),
+            read_bytes: bytes(table.max_read_bandwidth),
+            write_bytes: bytes(table.max_write_bandwidth),
+        };
+        let block_bytes = table.block_size.map_or(Some(DEFAULT_BLOCK_BYTES), |size| size.0);
+        if table.hide_protection && table.protection.is_none() {
+            return Err(Error::invalid(
+                "hide_protection needs protection; add that, or leave it out",
+            ));
+        }
+        let (protection, passthrough) = (table.protection, table.passthrough);
+        self.add(Object::Disk(Disk {
+            block_bytes,
+            uuid_given: table.uuid.is_some(),
+            limits,
+            protection,
+            passthrough,
+            ..Disk::new(name, storage)
+        }))?;
+        self.loaded.declaration.unstated.insert(namespace.key(), unstated);
+        self.add(namespace)
+    }
+}
+
+pub fn default_disk_name(nqn: &str, nsid: u32) -> String {
+    format!("{nqn}/{nsid}")
+}
+
+/// Lets a transport's settings in bytes be written like any other size, and its provider in any case.
+fn normalised(mut settings: Settings) -> Result<Settings, Error> {
+    for (_, value) in settings.iter_mut().filter(|(name, _)| name.ends_with("_bytes")) {
+        if let Value::String(text) = value {
+            *value = size::parse(text).map_err(Error::invalid)?.into();
+        }
+    }
+    if let Some(serde_json::Value::String(name)) = settings.get_mut("provider") {
+        name.make_ascii_lowercase();
+    }
+    Ok(settings)
+}

@@ -1,0 +1,161 @@
+//! The model of a running server, and the changes that are under way on it.
+//!
+//! Its lock is never held while waiting for a disk or a host. Instead a change reserves the
+//! objects that it touches, so that only changes to those same objects wait for it.
+
+use std::collections::BTreeMap;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crate::error::{Error, ErrorKind};
+use crate::lock;
+use crate::model::{Key, Model, Object, Step};
+
+#[derive(Default)]
+pub struct Current {
+    pub model: Model,
+    /// Objects of the model that could not start, and why.
+    pub offline: BTreeMap<Key, Error>,
+    /// What is declared and is not in the model, since something else has its place.
+    pub clashes: BTreeMap<Key, Error>,
+    /// Dangers to the data of disks that hosts can still use, by the disk's name.
+    pub alarms: BTreeMap<String, String>,
+    /// What changes under way are doing.
+    busy: BTreeMap<Key, Busy>,
+    /// An upgrade is under way, and changes wait for its outcome.
+    held: bool,
+    /// Why no change will be made again.
+    refusal: Option<&'static str>,
+}
+
+struct Busy {
+    in_place: bool,
+    needs: Vec<Key>,
+}
+
+impl Current {
+    /// Whether an object could be added under `key` at once.
+    pub fn is_free(&self, key: &Key) -> bool {
+        self.model.get(key).is_none() && !self.busy.contains_key(key)
+    }
+
+    pub fn is_refusing(&self) -> bool {
+        self.refusal.is_some()
+    }
+
+    fn must_wait(&self, steps: &[Step]) -> bool {
+        let stops = |key: &Key| {
+            let found = steps.binary_search_by(|step| step.key.cmp(key));
+            found.is_ok_and(|at| !steps[at].in_place)
+        };
+        // A disk's limits and size are passed on to its namespace, which must hold still for that.
+        let unsettled = |key: &Key| {
+            self.busy.get(key).is_some_and(|busy| !busy.in_place || matches!(key, Key::Disk(_)))
+        };
+        // Nor may a disk be served anew while its last namespace may still have a write in flight.
+        let uses_disk = |key: &Key| {
+            matches!(key, Key::Disk(_))
+                && steps.iter().any(|step| step.key == *key || needs(step).contains(key))
+        };
+        steps
+            .iter()
+            .any(|step| self.busy.contains_key(&step.key) || needs(step).iter().any(unsettled))
+            || self
+                .busy
+                .values()
+                .flat_map(|busy| &busy.needs)
+                .any(|key| stops(key) || uses_disk(key))
+    }
+}
+
+fn needs(step: &Step) -> Vec<Key> {
+    step.old.iter().chain(&step.new).flat_map(Object::needs).collect()
+}
+
+#[derive(Default)]
+pub struct Shared {
+    current: Mutex<Current>,
+    settled: Condvar,
+}
+
+/// Steps that are in the model, and that nobody else may disturb until this is dropped.
+/// Unless they have been [kept](Self::keep) by then, they are taken out again.
+pub struct Reserved<'a> {
+    shared: &'a Shared,
+    pub steps: Vec<Step>,
+    kept: bool,
+}
+
+impl Reserved<'_> {
+    /// Puts the steps in the model for good, as they now are.
+    pub fn keep(&mut self) {
+        self.shared.lock().model.advance(&self.steps);
+        self.kept = true;
+    }
+}
+
+impl Drop for Reserved<'_> {
+    fn drop(&mut self) {
+        let mut current = self.shared.lock();
+        if !self.kept {
+            current.model.revert(&self.steps);
+        }
+        self.steps.iter().for_each(|step| drop(current.busy.remove(&step.key)));
+        self.shared.settled.notify_all();
+    }
+}
+
+/// Changes wait until this is dropped.
+pub struct Hold<'a>(&'a Shared);
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.0.lock().held = false;
+        self.0.settled.notify_all();
+    }
+}
+
+impl Shared {
+    /// Hold it briefly, and wait for nothing meanwhile.
+    pub fn lock(&self) -> MutexGuard<'_, Current> {
+        lock(&self.current)
+    }
+
+    /// Reserves the steps that `plan` makes. It runs again after any wait.
+    pub fn reserve(
+        &self,
+        mut plan: impl FnMut(&Current) -> Result<Vec<Step>, Error>,
+    ) -> Result<Reserved<'_>, Error> {
+        let mut current = self.lock();
+        let steps = loop {
+            if let Some(reason) = current.refusal {
+                return Err(Error::new(ErrorKind::Unsaved, reason));
+            }
+            let steps = plan(&current)?;
+            if !current.held && !current.must_wait(&steps) {
+                break steps;
+            }
+            current = self.settled.wait(current).unwrap_or_else(PoisonError::into_inner);
+        };
+        current.model.advance(&steps);
+        let busy = |step: &Step| Busy { in_place: step.in_place, needs: needs(step) };
+        current.busy.extend(steps.iter().map(|step| (step.key.clone(), busy(step))));
+        Ok(Reserved { shared: self, steps, kept: false })
+    }
+
+    /// Waits for the changes that are under way, and holds up any others.
+    pub fn hold(&self, timeout: Duration) -> Option<Hold<'_>> {
+        let hold = Hold(self);
+        let mut current = self.lock();
+        current.held = true;
+        let waited = self.settled.wait_timeout_while(current, timeout, |it| !it.busy.is_empty());
+        let settled = waited.unwrap_or_else(PoisonError::into_inner).0.busy.is_empty();
+        settled.then_some(hold)
+    }
+
+    /// Has every change fail from now on, those that wait included.
+    pub fn refuse(&self, reason: &'static str) {
+        self.lock().refusal = Some(reason);
+        self.settled.notify_all();
+    }
+}

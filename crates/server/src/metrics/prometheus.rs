@@ -1,0 +1,103 @@
+//! A snapshot in Prometheus's text format, version 0.0.4. docs/monitoring.md lists the metrics.
+
+use std::fmt::{self, Display, Formatter};
+
+use longbus_api::snapshot::{Commands, Io, Snapshot, bucket_limit_us};
+
+pub struct Page<'a>(pub &'a Snapshot);
+
+impl Display for Page<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Snapshot { version, cpu_seconds, subsystems, offline, alarms, .. } = self.0;
+        let (mut namespaces, mut hosts) = (Vec::new(), Vec::new());
+        for subsystem in subsystems {
+            let within = label("subsystem", &subsystem.nqn);
+            let each = subsystem.namespaces.iter();
+            namespaces.extend(each.map(|one| (format!("{within},nsid=\"{}\"", one.nsid), one)));
+            let each = subsystem.hosts.iter();
+            hosts.extend(each.map(|one| (format!("{within},{}", label("host", &one.nqn)), one)));
+        }
+
+        family(f, "longbus_build_info", "The version.", [(label("version", version), 1)])?;
+        family(f, "process_cpu_seconds_total", "User and system time.", [("", cpu_seconds)])?;
+        family(
+            f,
+            "longbus_offline_objects",
+            "Objects that did not start, or have failed.",
+            [("", offline.len())],
+        )?;
+        let danger = "Disks that hosts can use, and whose data is in danger.";
+        family(f, "longbus_alarms", danger, [("", alarms.len())])?;
+        let disks =
+            namespaces.iter().map(|(of, one)| (format!("{of},{}", label("disk", &one.disk)), 1));
+        family(f, "longbus_namespace_info", "The disk behind a namespace.", disks)?;
+        let online = namespaces.iter().map(|(of, one)| (of, u8::from(one.offline.is_none())));
+        family(f, "longbus_namespace_online", "1 if hosts can use it, else 0.", online)?;
+        let sizes = namespaces.iter().map(|(of, one)| (of, one.size_bytes));
+        family(f, "longbus_namespace_size_bytes", "The size that hosts see.", sizes)?;
+        let failed = namespaces.iter().map(|(of, one)| (of, one.io.media_errors));
+        family(f, "longbus_namespace_media_errors_total", "Failures of the storage.", failed)?;
+        let controllers = hosts.iter().map(|(of, one)| (of, one.controllers.len()));
+        family(f, "longbus_host_controllers", "Connected controllers.", controllers)?;
+        traffic(f, "longbus_namespace", namespaces.iter().map(|(of, one)| (of, &one.io)))?;
+        traffic(f, "longbus_host", hosts.iter().map(|(of, one)| (of, &one.io)))
+    }
+}
+
+fn traffic<'a>(
+    f: &mut Formatter<'_>,
+    prefix: &str,
+    all: impl Iterator<Item = (&'a String, &'a Io)> + Clone,
+) -> fmt::Result {
+    let errors = all.clone().map(|(of, io)| (of, io.errors));
+    family(f, &format!("{prefix}_errors_total"), "I/O commands that failed.", errors)?;
+    let by_kind = |(of, io): (&String, &'a Io)| {
+        io.by_kind().map(|(kind, commands)| (format!("{of},op=\"{kind}\""), commands))
+    };
+    let kinds: Vec<_> = all.flat_map(by_kind).collect();
+    let counts = kinds.iter().map(|(of, commands)| (of, commands.count));
+    family(f, &format!("{prefix}_commands_total"), "I/O commands that succeeded.", counts)?;
+    let bytes = kinds.iter().map(|(of, commands)| (of, commands.bytes));
+    family(f, &format!("{prefix}_bytes_total"), "The data that they moved.", bytes)?;
+    let name = format!("{prefix}_latency_seconds");
+    heading(f, &name, "histogram", "From a command's arrival to its response.")?;
+    kinds.iter().try_for_each(|(of, commands)| histogram(f, &name, of, commands))
+}
+
+/// One with no commands is left out, or idle namespaces would make most of the page.
+fn histogram(f: &mut Formatter<'_>, name: &str, labels: &str, of: &Commands) -> fmt::Result {
+    let Some((_, finite)) = of.latency_buckets.split_last() else { return Ok(()) };
+    let mut so_far = 0;
+    for (bucket, count) in finite.iter().enumerate() {
+        so_far += count;
+        let limit = bucket_limit_us(bucket) / 1e6;
+        writeln!(f, "{name}_bucket{{{labels},le=\"{limit}\"}} {so_far}")?;
+    }
+    writeln!(f, "{name}_bucket{{{labels},le=\"+Inf\"}} {}", of.count)?;
+    writeln!(f, "{name}_sum{{{labels}}} {}", of.latency_seconds)?;
+    writeln!(f, "{name}_count{{{labels}}} {}", of.count)
+}
+
+/// A counter if its name ends in `_total`, else a gauge.
+fn family(
+    f: &mut Formatter<'_>,
+    name: &str,
+    help: &str,
+    samples: impl IntoIterator<Item = (impl AsRef<str>, impl Display)>,
+) -> fmt::Result {
+    heading(f, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
+    samples.into_iter().try_for_each(|(labels, value)| match labels.as_ref() {
+        "" => writeln!(f, "{name} {value}"),
+        labels => writeln!(f, "{name}{{{labels}}} {value}"),
+    })
+}
+
+fn heading(f: &mut Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Result {
+    writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}")
+}
+
+/// The format has these three escapes and no others.
+fn label(name: &str, value: &str) -> String {
+    let value = value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    format!("{name}=\"{value}\"")
+}

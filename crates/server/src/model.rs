@@ -1,0 +1,244 @@
+//! What a target serves, as data.
+//!
+//! A [`Model`] is a consistent set of [`Object`]s, each under a [`Key`]. Flags, the TOML file,
+//! JSON-RPC and the importers all make [`Step`]s for one; nothing here touches a disk or the network.
+
+pub mod ana;
+mod check;
+mod edits;
+pub mod keys;
+mod object;
+mod steps;
+pub mod transports;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use longbus_wire::Address;
+use longbus_wire::fabrics::DISCOVERY_NQN;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use uuid::Uuid;
+
+pub use self::edits::{Edited, Respelled};
+use self::keys::KeyFiles;
+pub use self::object::{
+    Discovery, Host, Key, Listener, Match, Namespace, Object, Referral, Subsystem, Transport,
+};
+pub use self::steps::{Command, Step};
+use crate::disk::Disk;
+use crate::error::Error;
+
+/// It serialises as the list of its objects. Clones share their memory until one is changed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Model {
+    objects: Arc<BTreeMap<Key, Object>>,
+    /// For each key, the objects that need it.
+    users: Arc<BTreeMap<Key, BTreeSet<Key>>>,
+    /// Who has each thing that only one may have.
+    holders: Arc<BTreeMap<String, Key>>,
+}
+
+/// Iterates over the objects of one kind among `$objects`.
+macro_rules! only {
+    ($kind:ident, $objects:expr) => {
+        $objects.filter_map(|object| match object {
+            Object::$kind(one) => Some(one),
+            _ => None,
+        })
+    };
+}
+
+impl Model {
+    pub fn get(&self, key: &Key) -> Option<&Object> {
+        self.objects.get(key)
+    }
+
+    /// In the order in which they start.
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.objects.values()
+    }
+
+    /// The objects that need `key`.
+    pub fn users(&self, key: &Key) -> impl Iterator<Item = &Object> + use<'_> {
+        self.users.get(key).into_iter().flatten().filter_map(|user| self.get(user))
+    }
+
+    pub fn transports(&self) -> impl Iterator<Item = &Transport> {
+        only!(Transport, self.objects())
+    }
+
+    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
+        only!(Disk, self.objects())
+    }
+
+    pub fn subsystems(&self) -> impl Iterator<Item = &Subsystem> {
+        only!(Subsystem, self.objects())
+    }
+
+    pub fn referrals(&self) -> impl Iterator<Item = &Referral> {
+        only!(Referral, self.objects())
+    }
+
+    pub fn disk(&self, name: &str) -> Result<&Disk, Error> {
+        let key = Key::Disk(name.to_owned());
+        only!(Disk, self.get(&key).into_iter()).next().ok_or_else(|| Error::not_found(key))
+    }
+
+    /// A disk by its name or else, as SPDK allows, by its UUID.
+    pub fn disk_or_alias(&self, name: &str) -> Result<&Disk, Error> {
+        let by_uuid = || name.parse().ok().and_then(|id| self.disks().find(|d| d.uuid == Some(id)));
+        self.disk(name).or_else(|error| by_uuid().ok_or(error))
+    }
+
+    pub fn subsystem(&self, nqn: &str) -> Result<&Subsystem, Error> {
+        let key = Key::Subsystem(nqn.to_owned());
+        only!(Subsystem, self.get(&key).into_iter()).next().ok_or_else(|| missing(&key))
+    }
+
+    pub fn hosts(&self, nqn: &str) -> impl Iterator<Item = &Host> + use<'_> {
+        only!(Host, self.users(&Key::Subsystem(nqn.to_owned())))
+    }
+
+    pub fn namespaces(&self, nqn: &str) -> impl Iterator<Item = &Namespace> + use<'_> {
+        only!(Namespace, self.users(&Key::Subsystem(nqn.to_owned())))
+    }
+
+    pub fn listeners(&self, nqn: &str) -> Vec<&Listener> {
+        match nqn {
+            DISCOVERY_NQN => {
+                only!(Listener, self.objects()).filter(|l| l.subsystem == nqn).collect()
+            }
+            _ => only!(Listener, self.users(&Key::Subsystem(nqn.to_owned()))).collect(),
+        }
+    }
+
+    pub fn listeners_on<'a>(&'a self, at: &'a Address) -> impl Iterator<Item = &'a Listener> {
+        let onward = self.objects.range(Key::Listener(at.clone(), String::new())..);
+        only!(Listener, onward.map(|(_, object)| object)).take_while(move |one| one.address == *at)
+    }
+
+    /// The namespace that serves a disk.
+    pub fn namespace_of(&self, disk: &str) -> Option<&Namespace> {
+        only!(Namespace, self.users(&Key::Disk(disk.to_owned()))).next()
+    }
+
+    pub fn namespace(&self, key: &Key) -> Option<&Namespace> {
+        only!(Namespace, self.get(key).into_iter()).next()
+    }
+
+    /// Every namespace, with its disk.
+    pub fn exports(&self) -> impl Iterator<Item = (&Namespace, &Disk)> {
+        only!(Namespace, self.objects()).filter_map(|one| Some((one, self.disk(&one.disk).ok()?)))
+    }
+
+    /// A namespace's UUID, unless it was made for memory: the next server's memory is another disk.
+    pub fn lasting_uuid(&self, namespace: &Namespace) -> Option<Uuid> {
+        let disk = self.disk(&namespace.disk).ok()?;
+        let is_made = |uuid: &Uuid| !disk.uuid_given && disk.uuid == Some(*uuid);
+        namespace.uuid.or(disk.uuid).filter(|uuid| !(disk.storage.is_volatile() && is_made(uuid)))
+    }
+
+    /// Whether other servers may serve one of a subsystem's disks too.
+    pub fn is_shared(&self, nqn: &str) -> bool {
+        self.namespaces(nqn).any(|one| self.disk(&one.disk).is_ok_and(|it| it.storage.is_shared()))
+    }
+
+    pub fn hosts_with_keys(&self) -> impl Iterator<Item = &Host> {
+        self.objects().filter_map(|object| match object {
+            Object::Host(host) if host.keys != KeyFiles::default() => Some(host),
+            _ => None,
+        })
+    }
+
+    /// The path of every key that was added or that a host has, by its name.
+    pub fn key_files(&self) -> BTreeMap<&str, &Path> {
+        let added = self.objects().filter_map(|object| match object {
+            Object::KeyFile(file) => Some(file),
+            _ => None,
+        });
+        let used = self.hosts_with_keys().flat_map(|host| host.keys.iter());
+        added.chain(used).map(|file| (&*file.name, &*file.path)).collect()
+    }
+
+    /// Checks a command and carries it out.
+    pub fn apply(&mut self, command: Command) -> Result<(), Error> {
+        let steps = self.steps(command)?;
+        self.advance(&steps);
+        Ok(())
+    }
+
+    pub fn add(&mut self, object: Object) -> Result<(), Error> {
+        self.apply(Command::Add(object))
+    }
+
+    /// Adds a listener, and its transport with default settings if there is none yet.
+    pub fn listen(&mut self, listener: Listener) -> Result<(), Error> {
+        let name = listener.address.transport.clone();
+        if self.get(&Key::Transport(name.clone())).is_none() {
+            self.add(Object::Transport(Transport { name, ..Transport::default() }))?;
+        }
+        self.add(Object::Listener(listener))
+    }
+
+    /// `keys`, and all that needs them, however indirectly.
+    pub fn with_users(&self, keys: impl IntoIterator<Item = Key>) -> BTreeSet<Key> {
+        let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(keys));
+        while let Some(key) = unseen.pop() {
+            if found.insert(key.clone()) {
+                unseen.extend(self.users.get(&key).into_iter().flatten().cloned());
+            }
+        }
+        found
+    }
+
+    /// Puts an object in or takes it out, with no check and no effect on others.
+    pub fn set(&mut self, key: &Key, object: Option<Object>) {
+        let objects = Arc::make_mut(&mut self.objects);
+        let (users, holders) = (Arc::make_mut(&mut self.users), Arc::make_mut(&mut self.holders));
+        if let Some(old) = objects.remove(key) {
+            for need in old.needs() {
+                if users.get_mut(&need).is_some_and(|all| all.remove(key) && all.is_empty()) {
+                    users.remove(&need);
+                }
+            }
+            for thing in old.exclusive() {
+                if holders.get(&thing) == Some(key) {
+                    holders.remove(&thing);
+                }
+            }
+        }
+        let Some(object) = object else { return };
+        for need in object.needs() {
+            users.entry(need).or_default().insert(key.clone());
+        }
+        holders.extend(object.exclusive().into_iter().map(|thing| (thing, key.clone())));
+        objects.insert(key.clone(), object);
+    }
+}
+
+fn missing(key: &Key) -> Error {
+    match key {
+        Key::Subsystem(nqn) if nqn == DISCOVERY_NQN => Error::invalid(
+            "the discovery subsystem is built in and admits every host; it takes only listeners",
+        ),
+        Key::Transport(_) => Error::not_found(format!("{key}; call nvmf_create_transport first")),
+        _ => Error::not_found(key),
+    }
+}
+
+impl Serialize for Model {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(self.objects())
+    }
+}
+
+impl<'de> Deserialize<'de> for Model {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut model = Self::default();
+        for object in Vec::<Object>::deserialize(from)? {
+            model.set(&object.key(), Some(object));
+        }
+        Ok(model)
+    }
+}

@@ -1,0 +1,151 @@
+//! Methods that make, change and delete disks.
+
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::Method::{CallDisk, Change, ChangeDisk};
+use super::{Method, Params};
+use crate::current::Current;
+use crate::disk::{CLASSES, Disk, Module, Protection};
+use crate::error::Error;
+use crate::model::{Command, Key, Object};
+use crate::params::product;
+use crate::server::Server;
+
+pub const MIB: u64 = 1 << 20;
+
+pub const METHODS: &[(&str, Method)] = &[("bdev_set_qos_limit", Change(set_limits))];
+
+/// The methods that have a kind of disk in their name.
+pub fn methods_of_kinds() -> impl Iterator<Item = (String, Method)> {
+    CLASSES.iter().flat_map(|class| class.modules).flat_map(|&module| {
+        let methods = [
+            ("create", Some(ChangeDisk(module, create))),
+            ("delete", Some(ChangeDisk(module, delete))),
+            ("rescan", module.rescans.then_some(CallDisk(module, rescan))),
+            ("resize", module.resizes.then_some(CallDisk(module, resize))),
+        ];
+        methods
+            .into_iter()
+            .filter_map(|(verb, it)| Some((format!("bdev_{}_{verb}", module.name), it?)))
+    })
+}
+
+fn create(module: &Module, current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let name = match module.name_prefix {
+        Some(prefix) => params.optional("name")?.unwrap_or_else(|| {
+            let mut names = (0..).map(|number| format!("{prefix}{number}"));
+            names.find(|name| current.is_free(&Key::Disk(name.clone()))).unwrap_or_default()
+        }),
+        None => params.required("name")?,
+    };
+    let (storage, block_bytes) = (module.create)(params)?;
+    let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
+    Ok(Command::Add(Object::Disk(Disk {
+        block_bytes,
+        uuid,
+        uuid_given: uuid.is_some(),
+        protection: protection(params)?,
+        passthrough: params.optional("passthrough")?,
+        ..Disk::new(name, storage)
+    })))
+}
+
+fn protection(params: &mut Params) -> Result<Option<Protection>, Error> {
+    let kind = params.optional("dif_type")?.filter(|kind| *kind != 0);
+    let Some(kind) = kind else {
+        params.tuning(&["md_interleave"]);
+        return params
+            .unsupported(&["md_size", "dif_is_head_of_md", "dif_pi_format"])
+            .map(|()| None);
+    };
+    // The information is all of the metadata, so it is at the head as much as at the tail.
+    params.flag("dif_is_head_of_md")?;
+    params.only("md_interleave", |interleaved| interleaved == true)?;
+    match (
+        params.optional::<u32>("dif_pi_format")?.unwrap_or(0),
+        params.required::<u32>("md_size")?,
+    ) {
+        (0, 8) => Ok(Some(Protection { kind, guard_bits: 16 })),
+        (2, 16) => Ok(Some(Protection { kind, guard_bits: 64 })),
+        (format, size) => Err(Error::invalid(format!(
+            "dif_pi_format {format} with md_size {size} is not supported; use 0 with 8, or 2 with 16"
+        ))),
+    }
+}
+
+/// Adds a disk's protection information and passthrough to its parameters or description.
+pub fn describe_integrity(disk: &Disk, object: &mut Value) {
+    if let Some(protection) = disk.protection {
+        object["md_size"] = json!(protection.bytes());
+        object["md_interleave"] = json!(true);
+        object["dif_type"] = json!(protection.kind);
+        object["dif_is_head_of_md"] = json!(false);
+        object["dif_pi_format"] = json!(if protection.guard_bits == 64 { 2 } else { 0 });
+    }
+    if let Some(allowed) = &disk.passthrough {
+        object["passthrough"] = json!(allowed);
+    }
+}
+
+/// The disk of that name, which must be of the method's kind.
+fn named<'a>(module: &Module, current: &'a Current, name: &str) -> Result<&'a Disk, Error> {
+    let disk = current.model.disk(name)?;
+    match disk.storage.module().name {
+        actual if actual == module.name => Ok(disk),
+        actual => Err(Error::not_found(format!(
+            "{} disk {name:?}; use the bdev_{actual}_ method for it",
+            module.name
+        ))),
+    }
+}
+
+fn delete(module: &Module, current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let disk = named(module, current, &params.required::<String>("name")?)?;
+    Ok(Command::Remove(Key::Disk(disk.name.clone())))
+}
+
+fn resize(module: &Module, server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let name: String = params.required("name")?;
+    let is_stated = named(module, &server.current(), &name)?.storage.stated_bytes().is_some();
+    let size_bytes = product(params.required("new_size")?, MIB)?;
+    params.finish()?;
+    if !is_stated {
+        // Shared storage tells its namespace itself.
+        server.effects().disks.get(&name)?.open.rescan(Some(size_bytes))?;
+        return Ok(json!(true));
+    }
+    server.execute(|current| {
+        let old = named(module, current, &name)?;
+        let storage = old.storage.resized(size_bytes).filter(|it| old.storage.can_grow_to(it));
+        let smaller = || Error::invalid(format!("{name:?} is {}, and can only grow", old.storage));
+        Ok(Command::Change(Object::Disk(Disk {
+            storage: storage.ok_or_else(smaller)?,
+            ..old.clone()
+        })))
+    })?;
+    Ok(json!(true))
+}
+
+fn rescan(module: &Module, server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let name: String = params.required("name")?;
+    named(module, &server.current(), &name)?;
+    params.finish()?;
+    server.rescan(&name).map(|()| json!(true))
+}
+
+fn set_limits(current: &Current, params: &mut Params) -> Result<Command, Error> {
+    let mut disk = current.model.disk(&params.required::<String>("name")?)?.clone();
+    let limits = &mut disk.limits;
+    for (name, limit, unit) in [
+        ("rw_ios_per_sec", &mut limits.commands, 1),
+        ("rw_mbytes_per_sec", &mut limits.bytes, MIB),
+        ("r_mbytes_per_sec", &mut limits.read_bytes, MIB),
+        ("w_mbytes_per_sec", &mut limits.write_bytes, MIB),
+    ] {
+        if let Some(amount) = params.optional(name)? {
+            *limit = product(amount, unit)?;
+        }
+    }
+    Ok(Command::Change(Object::Disk(disk)))
+}

@@ -1,0 +1,145 @@
+//! Methods that describe disks.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use longbus_target::IoTotals;
+use rustix::time::{ClockId, clock_gettime};
+use serde_json::{Value, json};
+
+use super::Method::Call;
+use super::bdev::MIB;
+use super::{Method, Params};
+use crate::current::Current;
+use crate::disk::{Disk, Limits};
+use crate::error::Error;
+use crate::model::{Key, Model};
+use crate::params::compact;
+use crate::server::Server;
+
+/// Our ticks are nanoseconds.
+pub const TICK_RATE: u64 = 1_000_000_000;
+
+pub const METHODS: &[(&str, Method)] =
+    &[("bdev_get_bdevs", Call(get_bdevs)), ("bdev_get_iostat", Call(get_iostat))];
+
+const NO_IO_TYPES: [&str; 15] = [
+    "abort",
+    "compare_and_write",
+    "copy",
+    "get_zone_info",
+    "nvme_admin",
+    "nvme_io",
+    "nvme_io_md",
+    "nvme_iov_md",
+    "nvme_nssr",
+    "seek_data",
+    "seek_hole",
+    "write_uncorrectable",
+    "zcopy",
+    "zone_append",
+    "zone_management",
+];
+
+/// The disks that are named, or else all.
+fn chosen<'a>(model: &'a Model, names: &[String]) -> Result<Vec<&'a Disk>, Error> {
+    match names {
+        [] => Ok(model.disks().collect()),
+        _ => names.iter().map(|name| model.disk_or_alias(name)).collect(),
+    }
+}
+
+fn get_bdevs(server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let name: Option<String> = params.optional("name")?;
+    params.unsupported(&["timeout"])?;
+    let current = server.current();
+    let disks = chosen(&current.model, name.as_slice())?;
+    Ok(disks.into_iter().map(|disk| describe(server, &current, disk)).collect())
+}
+
+fn describe(server: &Server, current: &Current, disk: &Disk) -> Value {
+    let info = server.effects().disks.info(&disk.name);
+    let writable = info.as_ref().is_some_and(|info| !info.read_only);
+    let mut io_types = json!({
+        "read": true, "compare": true, "flush": true, "reset": true,
+        "write": writable, "unmap": writable, "write_zeroes": writable,
+    });
+    NO_IO_TYPES.iter().for_each(|name| io_types[name] = json!(false));
+    let claimed = current.model.namespace_of(&disk.name).is_some();
+    let mut object = compact(json!({
+        "name": disk.name,
+        "aliases": disk.uuid.as_slice(),
+        "product_name": disk.storage.module().product_name,
+        "block_size": disk.block_size(),
+        "num_blocks": info.map_or(0, |info| disk.blocks_in(info.size_bytes)),
+        "preferred_write_alignment": 0,
+        "preferred_write_granularity": 0,
+        "optimal_write_size": 0,
+        "preferred_unmap_alignment": 0,
+        "preferred_unmap_granularity": 0,
+        "uuid": disk.uuid.unwrap_or_default(),
+        "assigned_rate_limits": limits_json(&disk.limits),
+        "claimed": claimed,
+        "claim_type": claimed.then_some("exclusive_write"),
+        "zoned": false,
+        "supported_io_types": io_types,
+        "offline": current.offline.get(&Key::Disk(disk.name.clone())).map(Error::to_string),
+    }));
+    disk.storage.describe(&mut object);
+    super::bdev::describe_integrity(disk, &mut object);
+    object
+}
+
+pub fn limits_json(limits: &Limits) -> Value {
+    json!({
+        "rw_ios_per_sec": limits.commands,
+        "rw_mbytes_per_sec": limits.bytes.div_ceil(MIB),
+        "r_mbytes_per_sec": limits.read_bytes.div_ceil(MIB),
+        "w_mbytes_per_sec": limits.write_bytes.div_ceil(MIB),
+    })
+}
+
+fn get_iostat(server: &Server, params: &mut Params) -> Result<Value, Error> {
+    let mut names: Vec<String> = params.optional("names")?.unwrap_or_default();
+    names.extend(params.optional("name")?);
+    params.unsupported(&["per_channel"])?;
+    params.only("reset_mode", |mode| mode == "none")?;
+    let mut totals = BTreeMap::new();
+    for subsystem in server.effects().target.subsystems() {
+        let namespaces = subsystem.namespaces.into_iter();
+        totals.extend(namespaces.map(|one| ((subsystem.nqn.clone(), one.nsid), one.io)));
+    }
+    let model = &server.current().model;
+    let disks = chosen(model, &names)?.into_iter().map(|Disk { name, .. }| {
+        let served = model.namespace_of(name).map(|one| (one.subsystem.clone(), one.nsid));
+        iostat(name, served.and_then(|key| totals.get(&key)).unwrap_or(&IoTotals::default()))
+    });
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+    Ok(json!({ "tick_rate": TICK_RATE, "ticks": ticks(now), "bdevs": disks.collect::<Vec<_>>() }))
+}
+
+fn iostat(name: &str, io: &IoTotals) -> Value {
+    let errors = compact(json!({ "failed": (io.media_errors > 0).then_some(io.media_errors) }));
+    let mut stat = json!({ "name": name, "io_error": errors });
+    for (verb, done, totals) in [
+        ("read", "read", &io.read),
+        ("write", "written", &io.write),
+        ("unmap", "unmapped", &io.deallocate),
+        ("copy", "copied", &io.copy),
+    ] {
+        // The histogram's buckets double, and the last has no upper limit.
+        let used = || totals.histogram().filter(|(_, count)| *count > 0).map(|(limit, _)| limit);
+        let least = used().next().map_or(0, |limit| ticks((limit / 2).min(totals.latency)));
+        let most = used().last().map_or(0, |limit| ticks(limit.min(totals.latency)));
+        stat[format!("bytes_{done}")] = json!(totals.bytes);
+        stat[format!("num_{verb}_ops")] = json!(totals.commands());
+        stat[format!("{verb}_latency_ticks")] = json!(ticks(totals.latency));
+        stat[format!("min_{verb}_latency_ticks")] = json!(least);
+        stat[format!("max_{verb}_latency_ticks")] = json!(most);
+    }
+    stat
+}
+
+fn ticks(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,150 @@
+//! The control socket. Each client has a thread, so one that waits holds up no other.
+
+use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::Mode;
+use rustix::io::retry_on_intr;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde_json::Value;
+
+use super::{INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, answer, failure};
+use crate::server::Server;
+
+/// Room for a batch of about 20,000 calls.
+const MAX_REQUEST_BYTES: u64 = 4 << 20;
+const MAX_CLIENTS: usize = 1024;
+/// After a bad request: how much more a client may send, and how slowly, and still be told why.
+const DRAIN_BYTES: u64 = 256 << 20;
+const DRAIN_PAUSE: Duration = Duration::from_secs(1);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// A listening socket. Dropping it removes its file.
+pub struct Socket {
+    listener: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Socket {
+    /// Clients can connect at once, and are answered after [`serve`](Self::serve).
+    pub fn bind(path: &Path) -> Result<Self> {
+        let bind = || -> Result<_> {
+            remove_stale(path)?;
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+            // The file takes the socket's mode, so there is no moment when others could connect.
+            rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+            net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+            net::listen(&socket, -1)?;
+            let inode = path.symlink_metadata()?.ino();
+            Ok(Self { listener: socket.into(), path: path.to_owned(), inode })
+        };
+        bind().with_context(|| format!("cannot make the control socket {}", path.display()))
+    }
+
+    /// Another process's socket, as its [`share`](Self::share) gave it.
+    pub fn inherit(listener: OwnedFd, path: PathBuf, inode: u64) -> Self {
+        Self { listener: listener.into(), path, inode }
+    }
+
+    /// A copy of the socket, and the inode of its file.
+    pub fn share(&self) -> io::Result<(OwnedFd, u64)> {
+        Ok((self.listener.try_clone()?.into(), self.inode))
+    }
+
+    pub fn serve(&self, server: Arc<Server>) -> Result<()> {
+        let listener = self.listener.try_clone()?;
+        thread::Builder::new().name("longbus-control".into()).spawn(move || {
+            let clients = Arc::new(());
+            loop {
+                if let Err(error) = accept(&listener, &server, &clients) {
+                    tracing::warn!("cannot take a control connection: {error}");
+                    thread::sleep(ACCEPT_RETRY);
+                }
+            }
+        })?;
+        Ok(())
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if self.path.symlink_metadata().is_ok_and(|file| file.ino() == self.inode) {
+            // One that is left behind is replaced by the next server.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn remove_stale(path: &Path) -> Result<()> {
+    let Ok(file) = path.symlink_metadata() else { return Ok(()) };
+    ensure!(file.file_type().is_socket(), "another kind of file is there; choose another path");
+    match UnixStream::connect(path) {
+        Ok(_) => bail!("it is in use; stop that server, or choose another path with --control"),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// During an upgrade two processes have the listener, and only the one that serves may accept.
+fn accept(listener: &UnixListener, server: &Arc<Server>, clients: &Arc<()>) -> io::Result<()> {
+    retry_on_intr(|| poll(&mut [PollFd::new(listener, PollFlags::IN)], None))?;
+    let _entered = server.succession.enter();
+    let stream = match listener.accept() {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+        accepted => accepted?.0,
+    };
+    if Arc::strong_count(clients) > MAX_CLIENTS {
+        let message = format!("there are {MAX_CLIENTS} control connections already; close some");
+        return send(&stream, &failure(None, INTERNAL_ERROR, message));
+    }
+    let (server, place) = (server.clone(), clients.clone());
+    let talk = move || {
+        // A client that has gone needs no answer.
+        let _ = converse(&stream, &server);
+        drop(place);
+    };
+    thread::Builder::new().name("longbus-rpc".into()).spawn(talk).map(drop)
+}
+
+/// Requests have no framing: each ends where its JSON does.
+fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
+    let mut reader = BufReader::new(stream).take(0);
+    let error = loop {
+        reader.set_limit(MAX_REQUEST_BYTES);
+        match serde_json::Deserializer::from_reader(&mut reader).into_iter().next() {
+            None => return Ok(()),
+            Some(Ok(request)) => {
+                drop(server.succession.enter());
+                let sent = answer(server, request).map_or(Ok(()), |reply| send(stream, &reply));
+                server.succession.exit_if_replaced();
+                sent?;
+            }
+            Some(Err(error)) => break error,
+        }
+    };
+    let reply = match reader.limit() {
+        0 => failure(None, INVALID_REQUEST, "the request is too large; the limit is 4 MiB".into()),
+        _ => failure(None, PARSE_ERROR, format!("Parse error: {error}")),
+    };
+    // Nothing says where the next request would start, so this is the last reply.
+    send(stream, &reply)?;
+    stream.shutdown(Shutdown::Write)?;
+    stream.set_read_timeout(Some(DRAIN_PAUSE))?;
+    reader.set_limit(DRAIN_BYTES);
+    io::copy(&mut reader, &mut io::sink()).map(drop)
+}
+
+fn send(mut stream: &UnixStream, reply: &Value) -> io::Result<()> {
+    stream.write_all(format!("{reply}\n").as_bytes())
+}

@@ -1,0 +1,223 @@
+//! A server with its sockets and its threads, from its start to its end.
+
+mod takeover;
+
+use std::collections::BTreeSet;
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Result, ensure};
+use longbus_api::snapshot::Snapshot;
+use longbus_block::Backend;
+use sd_notify::NotifyState;
+use serde_json::Value;
+use uuid::Uuid;
+
+use self::takeover::Predecessor;
+use crate::config::{self, Exports, Flags, Loaded, TargetTable};
+use crate::disk::Disk;
+use crate::effects::Effects;
+use crate::error::Error;
+use crate::model::{Key, Model, Object};
+use crate::rpc::socket::Socket;
+use crate::server::{self, Server};
+use crate::state::{Folder, State};
+use crate::succession::Resources;
+use crate::{banner, cpus, lock, metrics, notify, rpc, snapshot};
+
+/// What a server starts from. The flags of `longbus serve` have the same names.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// What is served besides the file's subsystems.
+    pub exports: Exports,
+    /// A TOML file, which [`Service::reload`] reads again.
+    pub config: Option<PathBuf>,
+    /// A folder that keeps every change, and that the server starts from.
+    pub state_dir: Option<PathBuf>,
+    /// A Unix socket to take JSON-RPC calls on.
+    pub control: Option<PathBuf>,
+    /// Serve without that socket if it cannot be made.
+    pub control_is_optional: bool,
+    /// Where to serve Prometheus metrics over HTTP.
+    pub metrics: Option<SocketAddr>,
+    /// The CPUs to run an I/O thread on each, as in `0,2-3`.
+    pub cpus: Option<String>,
+}
+
+/// A running server.
+pub struct Service {
+    server: Arc<Server>,
+    source: Source,
+    control: Mutex<Option<Socket>>,
+    has_taken_over: bool,
+}
+
+/// Where the declaration comes from.
+struct Source {
+    flags: Flags,
+    config: Option<PathBuf>,
+    /// The process's settings, as they were at the start.
+    target: TargetTable,
+}
+
+/// A target that serves its hosts, and the sockets that it does not answer on yet.
+struct Started {
+    server: Server,
+    source: Source,
+    control: Option<Socket>,
+    metrics: Option<TcpListener>,
+}
+
+impl Service {
+    /// Returns once it serves. In a process that an upgrade has started, it takes over instead.
+    pub fn start(settings: &Settings) -> Result<Self> {
+        let mut predecessor = Predecessor::find()?;
+        let Started { server, source, control, metrics } = match &mut predecessor {
+            Some(old) => old.take_over(settings),
+            None => start(settings)?,
+        };
+        let (server, metrics) = (Arc::new(server), metrics.map(Arc::new));
+        if let Some(listener) = &metrics {
+            metrics::serve(listener.clone(), server.clone())?;
+        }
+        if let Some(control) = &control {
+            control.serve(server.clone())?;
+        }
+        server::watch(&server)?;
+        let shared = control.as_ref().map(Socket::share).transpose()?;
+        let resources = Resources { target: source.target.clone(), control: shared, metrics };
+        let has_taken_over = predecessor.is_some();
+        match predecessor {
+            Some(old) => old.finish(&server, resources),
+            None => {
+                server.succession.allow(resources);
+                warn_of_open_access(&server.current().model);
+            }
+        }
+        Ok(Self { server, source, control: Mutex::new(control), has_taken_over })
+    }
+
+    /// Whether it carries on from an earlier process, which has already said what is served.
+    pub fn has_taken_over(&self) -> bool {
+        self.has_taken_over
+    }
+
+    /// What is served and how to connect to it, for people or as one line of JSON.
+    pub fn banner(&self, json: bool) -> String {
+        banner::of(&self.server, self.source.flags.nqn.as_deref(), json)
+    }
+
+    /// Tells the service manager, if there is one, that hosts can connect.
+    pub fn notify_ready(&self) {
+        notify(NotifyState::Ready);
+    }
+
+    /// What is served, to whom, and how much.
+    pub fn snapshot(&self) -> Snapshot {
+        snapshot::of(&self.server)
+    }
+
+    /// Answers a JSON-RPC request or batch, as the control socket would. Notifications get nothing.
+    pub fn answer(&self, request: Value) -> Option<Value> {
+        rpc::answer(&self.server, request)
+    }
+
+    /// Applies the edits of the file, reads keys and sizes again, and tries what is offline.
+    /// Returns what became of each object that this touched. If it fails, nothing has changed.
+    pub fn reload(&self) -> Result<Vec<String>> {
+        let Source { flags, config, target } = &self.source;
+        let mut declaration = None;
+        if config.is_some() {
+            let loaded = load(config.as_ref(), false)?;
+            let restart = "[target] is read only at the start; restart to apply it";
+            ensure!(loaded.target == *target, restart);
+            declaration = Some(flags.add_to(loaded)?);
+        }
+        let changes = self.server.reload(declaration.as_ref(), flags.nqn.as_deref())?;
+        self.server.reread_keys();
+        self.server.rescan_all();
+        Ok(changes)
+    }
+
+    /// Answers the commands in flight, closes every connection and flushes every disk.
+    pub fn stop(&self) -> Result<()> {
+        self.server.succession.forbid();
+        tracing::info!("stopping: closing every connection and flushing every disk");
+        notify(NotifyState::Stopping);
+        drop(lock(&self.control).take());
+        Ok(self.server.shutdown()?)
+    }
+}
+
+fn effects(settings: &Settings, target: &TargetTable) -> Result<Effects> {
+    let mut options = target.options()?;
+    if let Some(list) = &settings.cpus {
+        options.cpus = cpus::parse(list)?;
+    }
+    Ok(Effects::new(options)?)
+}
+
+fn start(settings: &Settings) -> Result<Started> {
+    let state = State::new(settings.state_dir.as_deref().map(Folder::open).transpose()?);
+    let control = match settings.control.as_deref().map(Socket::bind).transpose() {
+        Err(error) if settings.control_is_optional => {
+            tracing::warn!("{error:#}");
+            None
+        }
+        bound => bound?,
+    };
+    let declared = state.saved().declared;
+    let flags = Flags::read(&settings.exports, &declared, |disk| own_uuid(disk, &state))?;
+    let flagged = |nqn: &String| Some(nqn) == flags.nqn.as_ref();
+    let from_file = |one: &Object| match one {
+        Object::Transport(_) | Object::Disk(_) => false,
+        Object::Namespace(one) => !flagged(&one.subsystem),
+        _ => !flags.objects.iter().map(Object::key).any(|key: Key| key == one.key()),
+    };
+    let loaded = load(settings.config.as_ref(), !declared.objects().any(from_file))?;
+    let target = loaded.target.clone();
+    let is_silent = settings.config.is_none() && flags.objects.is_empty();
+    let declaration = flags.add_to(loaded)?;
+    let server = Server::new(effects(settings, &target)?, state);
+    let metrics = settings.metrics.or(target.metrics).map(metrics::bind).transpose()?;
+    server.start((!is_silent).then_some(&declaration), flags.nqn.as_deref())?;
+    let source = Source { flags, config: settings.config.clone(), target };
+    Ok(Started { server, source, control, metrics })
+}
+
+/// The UUID that a disk's storage gives, or gave when it was last there.
+fn own_uuid(disk: &mut Disk, state: &State) -> Result<Uuid, Error> {
+    let opened = disk.storage.open(disk).map(|open| Backend::info(&*open).uuid);
+    let Some(location) = disk.storage.location() else {
+        disk.uuid = Some(opened.clone()?);
+        return opened;
+    };
+    opened.or_else(|error| state.history(&location).and_then(|it| it.own_uuid).ok_or(error))
+}
+
+/// A blank file would remove every export, with its identifiers, and is seldom meant to.
+fn load(path: Option<&PathBuf>, may_be_blank: bool) -> Result<Loaded> {
+    let Some(path) = path else { return Ok(Loaded::default()) };
+    let loaded = config::load(path)?;
+    ensure!(
+        may_be_blank || !loaded.is_blank,
+        "{} is empty; to serve nothing, leave a comment in it",
+        path.display()
+    );
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(loaded)
+}
+
+fn warn_of_open_access(model: &Model) {
+    let open = model.subsystems().filter(|subsystem| subsystem.allow_any_host);
+    let addresses: BTreeSet<_> =
+        open.flat_map(|one| model.listeners(&one.nqn)).map(|one| &one.address).collect();
+    for address in addresses.into_iter().filter(|at| !at.socket.ip().is_loopback()) {
+        tracing::warn!(
+            "any host that can reach {address} can read and write these disks; \
+             name yours with --allow-host"
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! What outlasts the process: all of a server in its state folder, or else what is known of each
+//! disk in the user's.
+
+mod folder;
+mod history;
+mod journal;
+mod user;
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+pub use self::folder::Folder;
+pub use self::history::{Fault, History};
+#[cfg(any(test, fuzzing))]
+pub use self::journal::parse;
+pub use self::journal::{Record, Saved};
+use self::user::UserFolder;
+use crate::error::{Error, ErrorKind};
+use crate::lock;
+
+pub enum State {
+    Folder { path: PathBuf, folder: Box<Mutex<Folder>> },
+    User(UserFolder),
+}
+
+impl State {
+    pub fn new(folder: Option<Folder>) -> Self {
+        match folder {
+            Some(it) => Self::Folder { path: it.path().to_owned(), folder: Mutex::new(it).into() },
+            None => Self::User(UserFolder::default()),
+        }
+    }
+
+    /// Whether the model outlasts the process.
+    pub fn keeps_model(&self) -> bool {
+        matches!(self, Self::Folder { .. })
+    }
+
+    pub fn saved(&self) -> Saved {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).saved().clone(),
+            Self::User(_) => Saved::default(),
+        }
+    }
+
+    pub fn history(&self, location: &str) -> Option<History> {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).saved().histories.get(location).cloned(),
+            Self::User(user) => user.history(location),
+        }
+    }
+
+    /// Returns once the record is durable.
+    pub fn append(&self, record: Record) -> Result<(), Error> {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).append(record),
+            Self::User(user) => {
+                record.histories.into_iter().for_each(|(at, history)| user.keep(at, history));
+                Ok(())
+            }
+        }
+        .map_err(|error| Error::new(ErrorKind::Unsaved, format!("{error:#}; nothing was changed")))
+    }
+
+    /// The folder for files that must outlast the process, if there is one.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Folder { path, .. } => Some(path),
+            Self::User(user) => user.path(),
+        }
+    }
+
+    /// A copy of the descriptor that holds the state folder's lock.
+    pub fn share(&self) -> io::Result<Option<File>> {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).share().map(Some),
+            Self::User(_) => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! What is known of a piece of storage from having served it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::value::is_default;
+
+/// It is kept by the storage's location. A new field needs a default.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct History {
+    /// Other storage at the same location has another, and none of this applies to it.
+    pub identity: Option<Value>,
+    /// The UUID that the storage itself gives.
+    pub own_uuid: Option<Uuid>,
+    /// The one that it was served under, unless a user gave that.
+    pub uuid: Option<Uuid>,
+    pub size_bytes: u64,
+    pub block_bytes: Option<u32>,
+    /// A loss of data that nobody has accepted.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fault: Option<Fault>,
+    /// Hosts have had its first bytes, so those say nothing of what it is.
+    pub served_plain: bool,
+    /// Its namespace identifier in each subsystem, where no state folder holds the model.
+    #[serde(skip_serializing_if = "is_default")]
+    pub numbers: BTreeMap<String, u32>,
+}
+
+/// A loss of data that a disk must go on reporting.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    Shrunk,
+    SyncFailed,
+}
+
+impl From<longbus_block::Error> for Fault {
+    fn from(error: longbus_block::Error) -> Self {
+        if error == longbus_block::Error::Shrunk { Self::Shrunk } else { Self::SyncFailed }
+    }
+}
+
+impl From<Fault> for longbus_block::Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Shrunk => Self::Shrunk,
+            Fault::SyncFailed => Self::SyncFailed,
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Whether this process is being replaced, and what that means for its clients and its end.
+
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::process;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::thread::{self, ThreadId};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::config::TargetTable;
+use crate::lock;
+
+/// What the process has besides its server.
+pub struct Resources {
+    pub target: TargetTable,
+    /// With the inode of its file.
+    pub control: Option<(OwnedFd, u64)>,
+    pub metrics: Option<Arc<TcpListener>>,
+}
+
+/// Whether this process is being replaced.
+#[derive(Default)]
+pub struct Succession {
+    /// Locked during an upgrade.
+    resources: Mutex<Option<Resources>>,
+    /// Shut from the pause on, so that clients wait for whichever process comes out of it.
+    door: RwLock<()>,
+    stop_was_asked: AtomicBool,
+    successor_has_died: AtomicBool,
+    /// The new process, and the thread that still has to say so.
+    successor: OnceLock<(u32, ThreadId)>,
+}
+
+impl Succession {
+    pub fn allow(&self, resources: Resources) {
+        *lock(&self.resources) = Some(resources);
+    }
+
+    /// Starts an upgrade, unless one is under way. It holds nothing while the server starts or stops.
+    pub fn begin(&self) -> Option<MutexGuard<'_, Option<Resources>>> {
+        self.resources.try_lock().ok()
+    }
+
+    /// Has clients wait until what this returns is dropped.
+    pub fn shut(&self) -> RwLockWriteGuard<'_, ()> {
+        self.door.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The calling thread ends the process once it has told its client.
+    pub fn set_successor(&self, pid: u32) {
+        self.successor.get_or_init(|| (pid, thread::current().id()));
+    }
+
+    /// The new process has ended, so this one ends with a failure.
+    pub fn note_death(&self) {
+        self.successor_has_died.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stop_was_asked.load(Ordering::SeqCst)
+    }
+
+    /// To be held while taking a client on. It never returns once the process has been replaced.
+    pub fn enter(&self) -> RwLockReadGuard<'_, ()> {
+        self.door.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Allows no more upgrades. One under way gives up, or else it is the new process that stops.
+    pub fn forbid(&self) {
+        self.stop_was_asked.store(true, Ordering::SeqCst);
+        *lock(&self.resources) = None;
+    }
+
+    /// Ends the process if this thread has replaced it. No destructor may run: the disks' locks
+    /// and the control socket's file are the new process's.
+    pub fn exit_if_replaced(&self) {
+        let Some(&(pid, _)) =
+            self.successor.get().filter(|successor| successor.1 == thread::current().id())
+        else {
+            return;
+        };
+        if self.successor_has_died.load(Ordering::SeqCst) {
+            process::exit(1);
+        }
+        // Ctrl-C has reached it too, and a second ordinary signal would keep it from flushing.
+        if self.stop_was_asked.load(Ordering::SeqCst)
+            && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
+            && let Err(error) = kill_process(pid, Signal::USR1)
+        {
+            tracing::error!("cannot pass the signal to stop on to the new process: {error}");
+        }
+        process::exit(0)
+    }
+}
