@@ -97,6 +97,7 @@ impl fmt::Debug for Buffer {
 #[derive(Debug, Default)]
 pub struct Buffers {
     pub(crate) list: Vec<Buffer>,
+    /// At most what `list` holds. Backends hand this many bytes to the kernel and to C libraries.
     pub(crate) len: usize,
 }
 
@@ -168,7 +169,7 @@ impl Buffers {
 
     /// Copies `bytes` in at `offset`. Panics if they pass the end of the run.
     pub fn write_at(&mut self, offset: usize, mut bytes: &[u8]) {
-        for piece in self.slices_mut(offset..offset + bytes.len()) {
+        for piece in self.slices_mut(offset..offset.saturating_add(bytes.len())) {
             let (front, rest) = bytes.split_at(piece.len());
             piece.copy_from_slice(front);
             bytes = rest;
@@ -177,7 +178,7 @@ impl Buffers {
 
     /// Fills `bytes` from `offset`. Panics if they pass the end of the run.
     pub fn read_at(&self, offset: usize, mut bytes: &mut [u8]) {
-        for piece in self.slices(offset..offset + bytes.len()) {
+        for piece in self.slices(offset..offset.saturating_add(bytes.len())) {
             let (front, rest) = bytes.split_at_mut(piece.len());
             front.copy_from_slice(piece);
             bytes = rest;
@@ -236,6 +237,12 @@ mod tests {
         }
         assert_eq!(run.drain().map(|(_, used)| used).collect::<Vec<_>>(), [8, 8, 6]);
         assert!(run.is_empty());
+    }
+
+    #[test]
+    #[should_panic(expected = "outside the buffers")]
+    fn a_range_that_wraps_around_is_refused() {
+        Buffers::new().write_at(usize::MAX, &[0]);
     }
 
     #[test]

@@ -97,12 +97,15 @@ impl Cache {
         true
     }
 
-    /// Takes back all the buffers of `from`, which came from this pool.
+    /// Empties `from`, and takes back the pool's own buffers. Any other is dropped, as is one that
+    /// was split: [`take`](Self::take) promises whole, aligned buffers of the pool's region.
     #[inline]
     pub fn give(&mut self, from: &mut Buffers) {
-        debug_assert!(from.list.iter().all(|one| one.region().id() == self.pool.region().id()));
+        let Shared { region, buffer_bytes, .. } = &*self.pool.0;
+        // A buffer never grows, so one of the full size is one that the pool made.
+        let is_own = |one: &Buffer| one.len() == *buffer_bytes && one.region().id() == region.id();
         from.len = 0;
-        self.free.append(&mut from.list);
+        self.free.extend(from.list.drain(..).filter(is_own));
         if self.free.len() > self.limit {
             self.shrink_to(self.limit / 2);
         }
@@ -159,6 +162,25 @@ mod tests {
         assert!(!other.take(1, &mut second), "the first cache keeps what it was given");
         one.release();
         assert!(other.take(4 * 4096, &mut second));
+    }
+
+    #[test]
+    fn only_the_pool_s_own_whole_buffers_are_handed_out_again() {
+        let pool = Pool::new(2, 4096).unwrap();
+        let mut cache = pool.cache(8);
+        let mut run = Buffers::new();
+        assert!(cache.take(1, &mut run));
+        let (mut own, _) = run.drain().next().unwrap();
+        let mut unaligned = Buffer::new(4097).unwrap();
+        unaligned.split_to(1);
+        for wrong in [own.split_to(8), own, Buffer::new(16).unwrap(), unaligned] {
+            run.push(wrong, 1);
+            cache.give(&mut run);
+        }
+        assert!(!cache.take(4097, &mut run));
+        assert!(cache.take(4096, &mut run));
+        assert_eq!(run.buffers()[0].len(), 4096);
+        assert_eq!(run.buffers()[0].region().id(), pool.region().id());
     }
 
     #[test]

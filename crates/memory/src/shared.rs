@@ -208,6 +208,15 @@ mod tests {
     }
 
     #[test]
+    fn memory_that_could_fault_is_not_inherited() {
+        let unsealed = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&unsealed, 4096).unwrap();
+        assert!(SharedMemory::inherit(unsealed.try_clone().unwrap()).is_err());
+        fs::fcntl_add_seals(&unsealed, SealFlags::SHRINK).unwrap();
+        assert!(SharedMemory::inherit(unsealed).is_ok());
+    }
+
+    #[test]
     fn a_lease_outlives_its_memory() {
         let memory = SharedMemory::new("test", 8192).unwrap();
         memory.write(4098, b"kept");
