@@ -13,6 +13,9 @@
 //! assert!(ALLOCATOR.in_all_threads() > before);
 //! ```
 
+#[cfg(feature = "structure")]
+pub mod structure;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +23,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Enough for a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 static ALL_THREADS: AtomicU64 = AtomicU64::new(0);
 thread_local!(static THIS_THREAD: Cell<u64> = const { Cell::new(0) });
@@ -59,7 +62,7 @@ unsafe impl GlobalAlloc for Counting {
 /// Waits until `holds`, and panics if that takes a minute.
 #[track_caller]
 pub fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "waited in vain");
         thread::sleep(Duration::from_millis(2));
