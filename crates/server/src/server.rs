@@ -70,7 +70,10 @@ impl Server {
         let (key, record) = (plan.steps()[0].key.clone(), plan.record());
         let Some(error) = plan.commit(record)?.remove(&key) else { return Ok(key) };
         // Only an addition starts anything.
-        self.execute(|_| Ok(Command::Remove(key.clone())))?;
+        let removal = |current: &Current| current.model.steps(Command::Remove(key.clone()));
+        let plan = self.plan(Circumstances::default(), removal)?;
+        let record = plan.record();
+        plan.commit(record)?;
         Err(error)
     }
 
