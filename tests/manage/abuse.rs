@@ -21,7 +21,7 @@ fn scaled<T>(short: T, long: T) -> T {
 }
 
 impl Server<'_> {
-    fn log(&self) -> String {
+    pub fn log(&self) -> String {
         fs::read_to_string(self.folder.join("log")).unwrap()
     }
 

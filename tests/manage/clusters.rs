@@ -124,11 +124,6 @@ fn reservations_survive_a_kill() {
     let folder = tempdir().unwrap();
     fs::write(folder.path().join("disk"), [0; 4096]).unwrap();
     let args = format!("disk --nqn {NQN} --listen tcp://127.0.0.1:0");
-    let server = Server::start(folder.path(), &args);
-    assert_eq!(reserve(&mut connect(&server, 1), 1, REGISTER), Status::INVALID_FIELD);
-    assert!(fs::read_to_string(folder.path().join("log")).unwrap().contains("state folder"));
-    drop(server);
-
     let start = || Server::start(folder.path(), &format!("{args} --state-dir state"));
     let server = start();
     let mut holder = connect(&server, 1);

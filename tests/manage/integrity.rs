@@ -85,9 +85,9 @@ fn settings_that_cannot_work_are_refused_by_name() {
     for (settings, cause) in [
         ("protection = { type = 4 }", "no protection type 4"),
         ("protection = { type = 1, guard_bits = 32 }", "32-bit guard"),
-        ("protection = { type = 1 }\ndirect = true", "protection"),
         ("hide_protection = true", "hide_protection"),
-        ("passthrough = { io = [2] }", "direct"),
+        ("passthrough = { io = [2] }\ndirect = false", "direct"),
+        ("passthrough = { io = [2] }\nwrite_cache = false", "write_cache"),
     ] {
         let output = config("check", &format!("{}{settings}\n", toml(&["disk"])));
         let said = String::from_utf8_lossy(&output.stderr);

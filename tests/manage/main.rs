@@ -3,21 +3,23 @@
 mod abuse;
 mod clusters;
 mod hosts;
+mod identity;
 mod imports;
 mod integrity;
 mod live;
+mod released;
 mod settings;
+mod slips;
 mod stalled;
 mod statistics;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::{fs::PermissionsExt, net::UnixStream};
 use std::path::Path;
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
 
 use longbus_host::{Controller, Options};
 use rustix::process::{Pid, Signal, kill_process};
@@ -28,8 +30,12 @@ const NQN: &str = "nqn.2026-12.org.example:one";
 
 fn longbus(folder: &Path, args: &str) -> Command {
     let program = abuse::long_form().unwrap_or_else(|| env!("CARGO_BIN_EXE_longbus").into());
-    let mut command = Command::new(program);
-    command.current_dir(folder).args(args.split(' '));
+    in_folder(Command::new(program), folder, args)
+}
+
+fn in_folder(mut command: Command, folder: &Path, args: &str) -> Command {
+    command.current_dir(folder).args(args.split(' ').filter(|word| !word.is_empty()));
+    command.env("XDG_STATE_HOME", folder.join("xdg"));
     command
 }
 
@@ -41,8 +47,12 @@ struct Server<'a> {
 
 impl<'a> Server<'a> {
     fn start(folder: &'a Path, args: &str) -> Self {
+        Self::start_with(longbus(folder, ""), folder, args)
+    }
+
+    fn start_with(program: Command, folder: &'a Path, args: &str) -> Self {
         let log = fs::File::create(folder.join("log")).unwrap();
-        let mut command = longbus(folder, &format!("serve --control control {args}"));
+        let mut command = in_folder(program, folder, &format!("serve --control control {args}"));
         let mut child = command.stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
         Self { child, folder }
@@ -67,14 +77,28 @@ impl<'a> Server<'a> {
         Controller::connect(&url.parse().unwrap(), NQN, &Options::new()).unwrap()
     }
 
-    /// Sends SIGHUP, and waits for the log to say `outcome`.
+    /// Sends SIGHUP, and expects the log to say `outcome` by the end of the reload.
+    #[track_caller]
     fn reload(&self, outcome: &str) {
+        let earlier = self.log().len();
         kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap();
-        let said = (0..3000).any(|_| {
-            thread::sleep(Duration::from_millis(10));
-            fs::read_to_string(self.folder.join("log")).unwrap().contains(outcome)
+        longbus_testing::eventually(|| {
+            let news = &self.log()[earlier..];
+            news.contains("reloaded") && news.ends_with('\n')
         });
-        assert!(said, "the log never said {outcome:?}");
+        let news = &self.log()[earlier..];
+        assert!(news.contains(outcome), "{news}");
+        assert!(outcome != "reloaded" || !news.contains("not reloaded"), "{news}");
+    }
+
+    fn metrics(&self) -> String {
+        let log = self.log();
+        let address = log.split_once("http://").unwrap().1.split_once('/').unwrap().0;
+        let (mut stream, mut page) =
+            (std::net::TcpStream::connect(address).unwrap(), String::new());
+        stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
+        page
     }
 }
 
@@ -106,8 +130,10 @@ fn fifty_creations_at_once_survive_a_kill_and_damage_is_never_overwritten() {
         for (nqn, server) in (0..50).map(|number| (format!("{NQN}{number}"), &server)) {
             scope.spawn(move || {
                 server.call("nvmf_create_subsystem", json!({ "nqn": nqn }));
-                let disk = server
-                    .call("bdev_malloc_create", json!({ "block_size": 512, "num_blocks": 8 }));
+                let disk = server.call(
+                    "bdev_null_create",
+                    json!({ "name": nqn, "block_size": 512, "num_blocks": 8 }),
+                );
                 server.call(
                     "nvmf_subsystem_add_ns",
                     json!({ "nqn": nqn, "namespace": { "bdev_name": disk } }),

@@ -53,7 +53,9 @@ fn ro_refuses_writes() {
 #[test]
 fn direct_bypasses_the_page_cache() {
     let folder = Folder::new();
-    for (export, expected) in [("disk.img", false), ("disk.img,direct", true)] {
+    for (export, expected) in
+        [("disk.img", true), ("disk.img,direct", true), ("disk.img,cached", false)]
+    {
         let open = folder.serve(export).proc_each("fdinfo", None);
         let mut flags = open.iter().map(|it| u32::from_str_radix(field(it, "flags"), 8).unwrap());
         assert_eq!(flags.any(|flags| flags & OFlags::DIRECT.bits() != 0), expected, "{export}");

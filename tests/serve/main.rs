@@ -49,6 +49,7 @@ impl Folder {
             .args(shlex::split(&format!("serve {line} {listen}")).unwrap())
             .current_dir(&self.0)
             .env("XDG_RUNTIME_DIR", self.0.path())
+            .env("XDG_STATE_HOME", self.path("xdg"))
             .stdout(Stdio::piped())
             .stderr(log.reopen().unwrap())
             .spawn()

@@ -191,11 +191,12 @@ fn tls_and_rdma_hosts_are_told_to_reconnect_and_can() {
     let rdma = format!("rdma://127.63.{}.{}:4420", fastrand::u8(..), fastrand::u8(1..255));
     let text = format!(
         "listen = ['{rdma}', {{ address = 'tcp://127.0.0.2:0', tls = true }}]\n[[subsystem]]\n\
-         nqn = '{NQN}'\nhosts = [{{ nqn = '{}', tls_key = 'psk' }}]\nnamespace = [{{ disk = 'mem:1M' }}]",
+         nqn = '{NQN}'\nhosts = [{{ nqn = '{}', tls_key = 'psk' }}, 'nqn.plain']\nnamespace = [{{ disk = 'mem:1M' }}]",
         options.host_nqn
     );
     fs::write(folder.path("file"), text).unwrap();
-    let (server, plain) = (folder.serve("--config file"), options.clone());
+    let (server, mut plain) = (folder.serve("--config file"), options.clone());
+    plain.host_nqn = "nqn.plain".into();
     let Ok(longbus_auth::Key::Tls(key)) = fs::read_to_string(folder.path("psk")).unwrap().parse()
     else {
         panic!("it is no TLS key")

@@ -28,10 +28,6 @@ fn command(folder: &Path, args: &str) -> (bool, String) {
     (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
-fn offline(server: &Server) -> String {
-    server.call("longbus_get_status", json!({}))["offline"].to_string()
-}
-
 fn holds(queue: &mut Queue, disk: &longbus_host::Namespace, piece: u64, byte: u8) -> bool {
     let mut found = vec![0; PIECE];
     queue.read(disk, piece * PIECE_BLOCKS, &mut found).unwrap();
@@ -59,15 +55,15 @@ fn a_file_that_shrinks_fails_until_it_is_reopened() {
     let shown = command(folder, "status").1;
     assert!(shown.contains("one.img, OFFLINE: the file has shrunk"), "{shown}");
     let listed = server.call("nvmf_get_subsystems", json!({})).to_string();
-    assert!([shown, listed, offline(&server)].iter().all(|text| text.contains(&remedy)));
+    assert!([shown, listed, server.offline()].iter().all(|text| text.contains(&remedy)));
 
     // A size that no disk can have is refused, and leaves the namespace offline.
     resize(&path, PIECE as u64 + 1);
     let (reopened, said) = command(folder, &format!("reopen {NQN}/1"));
-    assert!(!reopened && said.contains("whole number") && offline(&server) != "[]", "{said}");
+    assert!(!reopened && said.contains("whole number") && server.offline() != "[]", "{said}");
     resize(&path, PIECE as u64);
     let (reopened, said) = command(folder, &format!("reopen {NQN}/1"));
-    assert!(reopened && said.contains("65536 bytes") && offline(&server) == "[]", "{said}");
+    assert!(reopened && said.contains("65536 bytes") && server.offline() == "[]", "{said}");
     let left = controller.namespace(1).unwrap();
     assert_eq!((left.size_bytes(), left.uuid), (PIECE as u64, disk.uuid));
     assert!(holds(&mut queue, &left, 0, 7));
@@ -86,7 +82,7 @@ fn a_restart_does_not_accept_what_a_file_has_lost() {
         let rescan =
             json!({ "id": 1, "method": "bdev_aio_rescan", "params": { "name": "export1" } });
         assert!(server.send(&rescan.to_string())["error"].to_string().contains("has shrunk"));
-        assert!(offline(server).contains("longbus reopen export1"));
+        assert!(server.offline().contains("longbus reopen export1"));
         assert!(server.connect().namespace_ids().unwrap().is_empty());
         assert!(command(folder, "reopen export1").0);
         assert_eq!(server.connect().namespace(1).unwrap().size_bytes(), size_bytes);
@@ -117,11 +113,12 @@ fn a_restart_does_not_accept_what_a_file_has_lost() {
     resize(&path, 1 << 20);
     let saved = || fs::read(folder.join("state/state.jsonl")).unwrap();
     let is_whole = |file: &str| file.contains(&format!("\"bytes\":{},", file.len() - 128));
-    let is_noted = |file: &str| is_whole(file) && file.contains("\"shrunk\":true");
+    let is_noted =
+        |file: &str| is_whole(file) && file.lines().last().unwrap().contains("\"shrunk\"");
     super::eventually(|| is_noted(&String::from_utf8_lossy(&saved())));
     drop(server);
     accept(&start(), 1 << 20);
-    assert_eq!(offline(&start()), "[]");
+    assert_eq!(start().offline(), "[]");
 }
 
 #[test]
@@ -164,7 +161,7 @@ fn a_full_file_system_fails_writes_and_changes_until_there_is_room() {
 #[test]
 #[ignore = "needs root"]
 fn io_errors_reach_the_host_and_a_failed_sync_lasts_until_the_disk_is_reopened() {
-    for direct in [true, false] {
+    for (direct, line) in [(true, ""), (false, ""), (false, "--state-dir state")] {
         let folder = tempdir().unwrap();
         let folder = folder.path();
         // A loop device fails the writes that its file system has no room for.
@@ -176,7 +173,9 @@ fn io_errors_reach_the_host_and_a_failed_sync_lasts_until_the_disk_is_reopened()
         let device = run(folder, "losetup --find --show small/backing");
         let detach = format!("losetup --detach {device}");
         let _device = Undo(folder, &detach);
-        let server = serve_file(folder, &format!("{}direct = {direct}", toml(&[&device])));
+        fs::write(folder.join("file"), format!("{}direct = {direct}", toml(&[&device]))).unwrap();
+        let start = || Server::start(folder, &format!("--config file {line}"));
+        let mut server = start();
         let mut controller = server.connect();
         let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
         let store = |queue: &mut Queue, piece| {
@@ -187,12 +186,25 @@ fn io_errors_reach_the_host_and_a_failed_sync_lasts_until_the_disk_is_reopened()
         run(folder, "mount -o remount,size=16m small");
         if !direct {
             status(store(&mut queue, failed_at));
-            assert!(offline(&server).contains("sync failed"));
+            assert!(server.offline().contains("sync failed"));
+            let is_noted = |file: std::io::Result<fs::DirEntry>| {
+                let text = file.and_then(|it| fs::read_to_string(it.path())).unwrap_or_default();
+                let is_whole = !text.contains("crc32c")
+                    || text.contains(&format!("\"bytes\":{},", text.len() - 128));
+                is_whole && text.contains("sync_failed")
+            };
+            let kept = folder.join(if line.is_empty() { "xdg/longbus" } else { "state" });
+            super::eventually(|| fs::read_dir(&kept).unwrap().any(is_noted));
+            drop(server);
+            server = start();
+            assert!(server.offline().contains("written data may have been lost"));
             assert!(command(folder, &format!("reopen {NQN}/1")).0);
+            controller = server.connect();
+            queue = controller.io_queue(8).unwrap();
         }
         store(&mut queue, failed_at).unwrap();
         let stored = fs::read(folder.join("small/backing")).unwrap();
         let expected = PIECE * usize::try_from(failed_at + 1).unwrap();
-        assert!(stored[..expected].iter().all(|&byte| byte == 7) && offline(&server) == "[]");
+        assert!(stored[..expected].iter().all(|&byte| byte == 7) && server.offline() == "[]");
     }
 }
