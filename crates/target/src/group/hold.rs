@@ -9,8 +9,8 @@ use std::time::Duration;
 use longbus_wire::Status;
 
 use super::slots::Slot;
-use super::{Core, Queue, Stage, Step};
-use crate::model::Gate;
+use super::{Core, Outcome, Queue, Stage, Step};
+use crate::model::{Gate, Need};
 use crate::transport::{Leases, Payload, RequestId};
 
 /// Linux times a command out after 30 seconds. Hosts that count their retries last longer the
@@ -80,13 +80,25 @@ impl Core {
         self.unbind(id);
         let payload = Payload::Transferred(self.slots[id].len, self.slots[id].leases);
         let checked = self.check(id, payload).map(drop);
-        let uuid = |key: usize| self.views[key].namespace.uuid;
-        let strayed = self.slots[id].view.is_some_and(|now| uuid(now) != uuid(key));
-        match if strayed { Err(Status::INVALID_NAMESPACE) } else { checked } {
+        match checked.and_then(|()| self.check_move(id, key)) {
             Ok(()) if self.paused => self.slots[id].stage = Stage::Restored,
             Ok(()) => self.unpark(id, Self::admit),
             Err(status) => self.complete(id, Err(status)),
         }
+    }
+
+    /// Whether a command that was held on view `from` may go on where it is bound now.
+    fn check_move(&self, id: RequestId, from: usize) -> Outcome {
+        let slot = &self.slots[id];
+        let (old, new) =
+            (&self.views[from].namespace, &self.views[slot.view.unwrap_or(from)].namespace);
+        if new.uuid != old.uuid {
+            return Err(Status::INVALID_NAMESPACE);
+        }
+        // Other servers could not see it here, and its host may have gone on through one of them.
+        let is_stale =
+            slot.need == Need::Write && old.is_absent() && new.backend.sharing().is_some();
+        if is_stale { Err(Status::INTERNAL_PATH_ERROR) } else { Ok(()) }
     }
 
     /// Tells those who wait for it that a view has only held commands left.

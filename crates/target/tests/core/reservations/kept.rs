@@ -161,6 +161,7 @@ fn a_shared_disk_that_arrives_brings_its_reservations_and_is_watched() {
     change(&mut here.rig, Arc::new(AbsentDisk::shared(disk.info())), |_| {});
     there.hold(1);
     let fenced = here.rig.start_write(here.hosts[1].io, 0, &[1; 512]);
+    let stale = here.rig.start_write(here.hosts[0].io, 0, &[1; 512]);
     let report = here.rig.submit(here.hosts[1].io, report_command(512, 1), Data::In(512));
     here.rig.settle();
     assert!(!here.rig.is_answered(report));
@@ -168,6 +169,7 @@ fn a_shared_disk_that_arrives_brings_its_reservations_and_is_watched() {
         change(&mut here.rig, disk.clone(), |_| {});
     }
     assert_eq!(here.rig.wait(fenced).status(), CONFLICT);
+    assert_eq!(here.rig.wait(stale).status(), Status::INTERNAL_PATH_ERROR);
     assert_eq!(here.rig.wait(report).ok().data[..6], there.report()[..6]);
 
     let (command, data) = acquire(PREEMPT, 1, [2, 1]);
