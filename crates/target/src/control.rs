@@ -96,7 +96,7 @@ impl Target {
             started: Instant::now(),
             earlier_uptime: Mutex::default(),
             paused: false.into(),
-            shrinkage: Mutex::default(),
+            faults: Mutex::default(),
         });
         let seed =
             |(index, (reactor, inbox))| Seed { shared: shared.clone(), index, reactor, inbox };
@@ -136,16 +136,11 @@ impl Target {
         answers.into_iter().map(wait).collect()
     }
 
-    /// The same as [`faults`](Self::faults).
-    pub fn shrinkage(&self) -> mpsc::Receiver<()> {
-        self.faults()
-    }
-
     /// Gets a message soon after a command has met a disk's [fault](Info::fault): it has shrunk, or
     /// a sync has failed. Several may come as one. Only the latest receiver gets any.
     pub fn faults(&self) -> mpsc::Receiver<()> {
         let (sender, receiver) = mpsc::sync_channel(1);
-        *lock(&self.shared.shrinkage) = Some(sender);
+        *lock(&self.shared.faults) = Some(sender);
         receiver
     }
 

@@ -60,7 +60,7 @@ pub(crate) struct Shared {
     pub earlier_uptime: Mutex<Duration>,
     pub paused: AtomicBool,
     /// Who is told that a disk has a fault.
-    pub shrinkage: Mutex<Option<std::sync::mpsc::SyncSender<()>>>,
+    pub faults: Mutex<Option<std::sync::mpsc::SyncSender<()>>>,
 }
 
 /// A poll group, as other threads see it.

@@ -311,7 +311,7 @@ impl Core {
             namespace.counters[self.index].media_errors.add(1);
             if error == Error::Shrunk || namespace.backend.info().fault.is_some() {
                 // A message that is waiting already says the same.
-                lock(&self.shared.shrinkage).as_ref().inspect(|sender| _ = sender.try_send(()));
+                lock(&self.shared.faults).as_ref().inspect(|sender| _ = sender.try_send(()));
             }
             let disk = namespace.info.description.clone();
             self.warn(format_args!("{kind:?} failed on {disk}: {error}"));

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use longbus_block::{Backend, FileDisk, FileOptions, FileRecord, OpKind};
+use longbus_block::{Backend, Channel, FileDisk, FileOptions, FileRecord, Info, Io, OpKind};
 use longbus_conformance::tcp::Tcp;
-use longbus_conformance::{DISK_BYTES, Data, Fabric, HOST_NQN, Identity, Model, NQN, Rig};
+use longbus_conformance::{DISK_BYTES, Data, Fabric, HOST_NQN, Identity, Model, NQN, Queue, Rig};
 use longbus_conformance::{blocks, flush, halves};
 use longbus_host::Controller;
 use longbus_target::{AbsentDisk, Error, NamespaceOptions, NamespaceStatus, Options, Protection};
@@ -63,7 +63,7 @@ pub fn empty_file() -> NamedTempFile {
 }
 
 /// Steps until a change that has been started holds commands back. The disk must be stalling.
-fn await_holding(rig: &mut Rig, io: longbus_conformance::Queue) {
+fn await_holding(rig: &mut Rig, io: Queue) {
     rig.until(|rig| {
         let stalled = rig.disk.stalled();
         rig.submit(io, blocks(nvm::READ, 8192, 512), Data::In(512));
@@ -140,12 +140,13 @@ fn rate_limits_stay_and_do_not_hold_a_change_up() {
 fn what_hosts_would_take_for_another_disk_is_refused() {
     let mut rig = rig();
     let host = rig.host();
-    let like = |edit: fn(&mut longbus_block::Info)| {
+    let like = |edit: fn(&mut Info)| {
         let mut info = rig.disk.info();
         edit(&mut info);
         Arc::new(AbsentDisk::new(info))
     };
-    let cases: [(_, fn(&mut NamespaceOptions), _); 8] = [
+    type Edit = fn(&mut NamespaceOptions);
+    let cases: [(_, Edit, _); 8] = [
         (like(|it| it.size_bytes -= 512), |_| {}, "shrink"),
         (like(|it| it.block_bytes = 4096), |_| {}, "block size"),
         (like(|_| {}), |it| it.uuid = Some(uuid::Uuid::max()), "UUID"),
@@ -177,6 +178,35 @@ fn a_change_whose_flush_fails_leaves_hosts_on_the_old_disk() {
     assert!(matches!(rig.join(running), Err(Error::Flush { .. })));
     rig.wait(held).ok();
     assert_eq!(rig.disk.contents(0..512), [2; 512]);
+}
+
+/// A disk whose sync has failed.
+#[derive(Debug)]
+struct Faulty(Arc<Model>);
+
+impl Backend for Faulty {
+    fn info(&self) -> Info {
+        let mut info = self.0.info();
+        info.fault = Some(longbus_block::Error::NoSpace);
+        info
+    }
+
+    fn open(self: Arc<Self>, io: &mut Io) -> std::io::Result<Box<dyn Channel>> {
+        self.0.clone().open(io)
+    }
+}
+
+#[test]
+fn a_fault_is_news_and_does_not_keep_its_disk_from_being_replaced() {
+    let mut rig = rig();
+    let (host, news, disk) = (rig.host(), rig.target.faults(), Model::new(DISK_BYTES));
+    change(&mut rig, Arc::new(Faulty(disk.clone())), |_| {});
+    disk.set(|it| it.fail = Some((OpKind::Flush, longbus_block::Error::NoSpace)));
+    news.try_recv().unwrap_err();
+    assert_eq!(rig.status(host.io, flush()), Status::CAPACITY_EXCEEDED);
+    news.try_recv().unwrap();
+    change(&mut rig, Model::new(DISK_BYTES), |_| {});
+    rig.result(host.io, flush());
 }
 
 #[test]
