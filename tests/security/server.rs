@@ -244,3 +244,52 @@ fn set_config_limits_hashes_and_groups() {
     connect().unwrap();
     assert!(site.call("nvmf_set_config", json!({ "dhchap_digests": ["md5"] })).is_err());
 }
+
+#[test]
+fn a_saved_host_whose_key_is_gone_is_not_admitted_as_any_host() {
+    let mut site = Site::new();
+    site.serve("--state-dir state");
+    let address = json!({ "trtype": "TCP", "traddr": "127.0.0.1", "trsvcid": "0" });
+    for (method, params) in [
+        ("keyring_file_add_key", json!({ "name": "a", "path": site.path("a") })),
+        ("nvmf_create_transport", json!({ "trtype": "TCP" })),
+        ("nvmf_create_subsystem", json!({ "nqn": NQN, "allow_any_host": true })),
+        ("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": HOST, "dhchap_key": "a" })),
+        ("nvmf_subsystem_add_listener", json!({ "nqn": NQN, "listen_address": address })),
+    ] {
+        site.call(method, params).unwrap();
+    }
+    fs::rename(site.path("a"), site.path("away")).unwrap();
+    site.serve("--state-dir state");
+    assert!(site.identify("").unwrap_err().contains("not allowed"));
+
+    fs::rename(site.path("away"), site.path("a")).unwrap();
+    site.serve("--state-dir state");
+    site.identify("--dhchap-key a").unwrap();
+
+    fs::remove_file(site.path("a")).unwrap();
+    site.serve("--state-dir state");
+    site.call("nvmf_subsystem_remove_host", json!({ "nqn": NQN, "host": HOST })).unwrap();
+    site.identify("").unwrap();
+}
+
+#[test]
+fn a_check_warns_of_a_host_that_can_reach_no_listener() {
+    let site = Site::new();
+    for (keys, tls, warned) in [
+        ("tls_key = 'psk'", false, true),
+        ("tls_key = 'psk'", true, false),
+        ("dhchap_key = 'a'", false, false),
+        ("dhchap_key = 'a'", true, true),
+        ("tls_key = 'psk', dhchap_key = 'a'", false, false),
+        ("tls_key = 'psk', dhchap_key = 'a'", true, false),
+    ] {
+        site.write_config(keys);
+        let text = fs::read_to_string(site.path("toml")).unwrap();
+        fs::write(site.path("toml"), text.replace("tls = true", &format!("tls = {tls}"))).unwrap();
+        let output = site.command("config check toml").output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{said}");
+        assert_eq!(said.contains("can reach no listener"), warned, "{keys}, tls = {tls}: {said}");
+    }
+}

@@ -90,12 +90,13 @@ fn a_subsystem_can_lower_the_number_of_queues_but_not_raise_it() {
 }
 
 #[test]
-fn host_behaviour_is_kept_until_a_reset() {
+fn host_behaviour_is_kept_through_a_hand_over_and_until_a_reset() {
     let mut rig = rig();
     let admin = rig.controller(&mut Identity::default());
     let mut wanted = vec![0; 512];
     wanted[..3].copy_from_slice(&[1, 0, 1]);
     rig.call(admin, feature::set(fid::HOST_BEHAVIOR, 0), Data::Out(wanted.clone())).ok();
+    rig.hand_over();
     let get = feature::get(fid::HOST_BEHAVIOR);
     assert_eq!(rig.call(admin, get, Data::In(512)).ok().data, wanted);
     rig.configure(admin, 0);
