@@ -1,37 +1,29 @@
 //! SPDK's `save_config`: its calls are run on a model with no target behind it.
 
+mod calls;
+
 use std::collections::BTreeSet;
+use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{Report, list};
+use self::calls::Call;
+use super::{Imported, Report};
 use crate::current::Current;
+use crate::disk::Storage;
 use crate::error::Error;
-use crate::model::{Command, Model, Object};
+use crate::model::{Command, Key, Model, Object};
 use crate::rpc::paths::{AnaChange, SET_ANA_STATE};
 use crate::rpc::{self, Method, Params};
+use crate::value::{Hex, read_text};
 
-/// Names from before SPDK 19.10.
-const RENAMED: [(&str, &str); 8] = [
-    ("construct_aio_bdev", "bdev_aio_create"),
-    ("construct_malloc_bdev", "bdev_malloc_create"),
-    ("construct_null_bdev", "bdev_null_create"),
-    ("construct_rbd_bdev", "bdev_rbd_create"),
-    ("nvmf_subsystem_create", "nvmf_create_subsystem"),
-    ("set_bdev_qos_limit", "bdev_set_qos_limit"),
-    ("set_nvmf_target_config", "nvmf_set_config"),
-    ("set_nvmf_target_max_subsystems", "nvmf_set_max_subsystems"),
-];
+/// What SPDK's controllers report as their vendor, and as their subsystem's.
+const VENDOR_ID: u16 = 0x8086;
+const IEEE_OUI: u32 = 0x5c_d2e4;
 
-pub fn read(sections: &[Value], report: &mut Report) -> Model {
-    let entries = sections.iter().flat_map(|section| list(&section["config"]));
-    let calls = entries.flat_map(|entry| match entry {
-        Value::Array(batch) => batch.as_slice(),
-        call => std::slice::from_ref(call),
-    });
-    let mut calls: Vec<_> = calls.map(|call| (name(call), &call["params"])).collect();
-    calls.sort_by_key(|(name, _)| name.contains("nvmf"));
-    let exported = calls.iter().filter_map(|(_, params)| params["namespace"]["bdev_name"].as_str());
+pub fn read(saved: &Value, report: &mut Report) -> Imported {
+    let calls = calls::read(saved, report);
+    let exported = calls.iter().filter_map(|call| call.params["namespace"]["bdev_name"].as_str());
     let exported: BTreeSet<_> = exported.collect();
     // The disks of an NVMe controller are named after it: Nvme0n1 and so on.
     let is_exported = |name: &str| {
@@ -39,41 +31,40 @@ pub fn read(sections: &[Value], report: &mut Report) -> Model {
         longer.any(|rest| rest.is_empty() || rest.starts_with('n'))
     };
     let mut current = Current::default();
-    for (name, params) in calls {
-        match run(&mut current, name, params) {
+    let mut shut = BTreeSet::new();
+    for call @ Call { method, params } in &calls {
+        match run(&mut current, call) {
             Ok(None) => {}
-            Ok(Some(ignored)) => report.skipped.push(format!("{name}: {ignored}")),
-            Err(error) if name.contains("nvmf") => report.note(name, Err(error)),
-            Err(error)
-                if name.contains("bdev") && params["name"].as_str().is_some_and(is_exported) =>
-            {
-                report.note(format!("{name} of {}", params["name"]), Err(error));
+            Ok(Some(ignored)) => report.skip(method, ignored),
+            Err(error) if method.contains("nvmf") => {
+                if ["nvmf_subsystem_add_host", "nvmf_subsystem_set_keys"].contains(&&**method) {
+                    shut.extend(params["nqn"].as_str().zip(params["host"].as_str().or(Some(""))));
+                }
+                report.lose(call, error);
             }
-            Err(error) => report.skipped.push(format!("{name}: {error}")),
+            Err(error)
+                if method.contains("bdev") && params["name"].as_str().is_some_and(is_exported) =>
+            {
+                report.lose(call, error);
+            }
+            Err(error) => report.skip(call, error),
         }
     }
-    let model = current.model;
-    for disk in model.disks().filter(|disk| model.namespace_of(&disk.name).is_none()) {
-        report.skipped.push(format!("disk {:?}: no namespace serves it", disk.name));
+    let mut model = current.model;
+    for (nqn, host) in shut {
+        shut_out(&mut model, nqn, host, report);
     }
-    model
-}
-
-fn name(call: &Value) -> &str {
-    let name = call["method"].as_str().unwrap_or("an entry without a method");
-    RENAMED.iter().find(|(old, _)| *old == name).map_or(name, |(_, new)| new)
+    describe_subsystems(&mut model, report);
+    describe_namespaces(&mut model, report);
+    let transports = calls.iter().filter(|call| call.method == "nvmf_create_transport");
+    let sizes = transports.filter_map(|call| call.params["max_io_size"].as_u64());
+    Imported { model, max_transfer_bytes: sizes.max().unwrap_or(0) }
 }
 
 /// Returns what it ignored, if anything.
-fn run(current: &mut Current, name: &str, params: &Value) -> Result<Option<String>, Error> {
-    let mut values = params.as_object().cloned().unwrap_or_default();
-    if name == "nvmf_create_subsystem" {
-        // Hosts know the subsystem by SPDK's defaults.
-        values.entry("serial_number").or_insert(json!("00000000000000000000"));
-        values.entry("model_number").or_insert(json!("SPDK bdev Controller"));
-    }
-    let mut params = Params::new(values);
-    match rpc::method(name) {
+fn run(current: &mut Current, call: &Call) -> Result<Option<String>, Error> {
+    let mut params = Params::new(call.params.as_object().cloned().unwrap_or_default());
+    match rpc::method(&call.method) {
         Some(method @ (Method::Change(_) | Method::ChangeDisk(..))) => {
             let command = method.command(current, &mut params).expect("it makes one")?;
             let ignored = params.finish()?;
@@ -83,11 +74,84 @@ fn run(current: &mut Current, name: &str, params: &Value) -> Result<Option<Strin
             }
             Ok((!ignored.is_empty()).then(|| format!("tuning ({})", ignored.join(", "))))
         }
-        Some(Method::Tuning(check)) => check(&mut params).map(|()| Some("tuning".to_owned())),
-        _ if name == SET_ANA_STATE => {
+        Some(Method::Tuning(check)) => {
+            check(&mut params)?;
+            let names = call.params.as_object().into_iter().flat_map(|params| params.keys());
+            Ok(Some(match names.cloned().collect::<Vec<_>>() {
+                names if names.is_empty() => "tuning".to_owned(),
+                names => format!("tuning ({})", names.join(", ")),
+            }))
+        }
+        _ if call.method == SET_ANA_STATE => {
             let command = AnaChange::read(&mut params)?.command(&current.model)?;
             current.model.apply(command).map(|()| None)
         }
         _ => Err(Error::invalid("Longbus has no counterpart")),
     }
+}
+
+/// A host whose keys were not imported must not get in without them.
+fn shut_out(model: &mut Model, nqn: &str, host: &str, report: &mut Report) {
+    model.set(&Key::Host(nqn.to_owned(), host.to_owned()), None);
+    let Some(mut open) = model.subsystem(nqn).ok().filter(|it| it.allow_any_host).cloned() else {
+        return;
+    };
+    open.allow_any_host = false;
+    model.set(&Key::Subsystem(nqn.to_owned()), Some(Object::Subsystem(open)));
+    report
+        .lose(format!("allow_any_host of {nqn:?}"), format!("it would admit {host:?} with no key"));
+}
+
+fn describe_subsystems(model: &mut Model, report: &mut Report) {
+    for mut subsystem in model.subsystems().cloned().collect::<Vec<_>>() {
+        let key = Key::Subsystem(subsystem.nqn.clone());
+        subsystem.vendor_id.get_or_insert(VENDOR_ID);
+        subsystem.subsystem_vendor_id.get_or_insert(VENDOR_ID);
+        subsystem.ieee_oui.get_or_insert(IEEE_OUI);
+        if subsystem.firmware.is_none() {
+            report.skip(&key, "its firmware revision, which is SPDK's version and is not saved");
+        }
+        if subsystem.ana_reporting {
+            report.skip(&key, "SPDK does not save ANA states; set ana_state on each lesser path");
+        }
+        model.set(&key, Some(Object::Subsystem(subsystem)));
+    }
+}
+
+fn describe_namespaces(model: &mut Model, report: &mut Report) {
+    for disk in model.disks().cloned().collect::<Vec<_>>() {
+        let Some(mut namespace) = model.namespace_of(&disk.name).cloned() else {
+            report.skip(Key::Disk(disk.name), "no namespace serves it");
+            continue;
+        };
+        let key = namespace.key();
+        // SPDK takes the NGUID from the disk's UUID, even if the namespace has another.
+        if namespace.nguid.is_none() && namespace.uuid != disk.uuid {
+            namespace.nguid = disk.uuid.map(|uuid| Hex(uuid.into_bytes()));
+        }
+        if disk.uuid.is_none() && (namespace.uuid.is_none() || namespace.nguid.is_none()) {
+            report.skip(&key, "the file lacks its uuid or nguid, so hosts see a new disk");
+        }
+        if matches!(disk.storage, Storage::Memory(_)) {
+            report.skip(&key, "the contents of a memory disk; disconnect its hosts first");
+        }
+        if let Some(record) = namespace.reservation_file.as_deref().and_then(reservations) {
+            namespace.reservation_file = None;
+            let why = "ptpl_file is in SPDK's format";
+            match record["registrants"].as_array().is_some_and(|all| !all.is_empty()) {
+                true => report.lose(&key, format!("{why}; its hosts must register again")),
+                false => report.skip(&key, format!("{why}, and holds no registration")),
+            }
+        }
+        model.set(&key, Some(Object::Namespace(namespace)));
+    }
+}
+
+/// What a file holds, if SPDK wrote it.
+fn reservations(path: &Path) -> Option<Value> {
+    let text = path.is_file().then(|| read_text(path).ok())??;
+    if text.is_empty() {
+        return Some(Value::Null);
+    }
+    serde_json::from_str(&text).ok().filter(|record: &Value| record["bdev_uuid"].is_string())
 }
