@@ -104,6 +104,22 @@ impl FileDisk {
         self.storage.inherit_fault(fault);
     }
 
+    /// Sets what is called, once, when a sync has failed: on a thread that may wait, and before any
+    /// flush completes with that failure. It replaces an earlier hook, and must not sync this disk.
+    /// An [inherited](Self::inherit_fault) failure does not call it.
+    pub fn on_sync_failure(&self, hook: Box<dyn Fn() + Send + Sync>) {
+        self.storage.syncs.on_failure(hook);
+    }
+
+    /// Makes a regular file's present size durable. A failure is final, as a flush's is. It does
+    /// nothing for a device, a file in memory or a read-only disk. This may wait.
+    pub fn sync_size(&self) -> Result<(), OpenError> {
+        self.storage.sync_size().map_err(|error| {
+            let cause = format!("its size cannot be made durable: {error}");
+            OpenError::new(ErrorKind::Other, &self.info.description, cause, "check its storage")
+        })
+    }
+
     /// What tells it from another file or device at the same path, as of the last
     /// [`rescan`](Backend::rescan). This does not wait.
     pub fn identity(&self) -> Identity {

@@ -58,7 +58,7 @@ pub(super) struct Storage {
     shrunk: AtomicBool,
     /// Present if blocks are smaller than sectors, or once an operation has been about part of one.
     claims: OnceLock<Claims>,
-    syncs: Syncs,
+    pub(super) syncs: Syncs,
 }
 
 impl Storage {
@@ -103,7 +103,7 @@ impl Storage {
     pub(super) fn inherit_fault(&self, fault: Error) {
         match fault {
             Error::Shrunk => self.shrunk.store(true, Ordering::Relaxed),
-            _ => self.syncs.fail(),
+            _ => self.syncs.inherit_failure(),
         }
     }
 
@@ -251,6 +251,14 @@ impl Storage {
 
     pub(super) fn sync(&self) -> Result<(), Error> {
         self.syncs.run(|| retry_on_intr(|| fs::fdatasync(&self.file)).map_err(from_errno))
+    }
+
+    /// `fdatasync` covers the size, since the data cannot be read back without it.
+    pub(super) fn sync_size(&self) -> Result<(), Error> {
+        if self.is_device || self.read_only || self.medium == Medium::Memory {
+            return Ok(());
+        }
+        self.sync()
     }
 
     fn flush(&self) -> Result<(), Error> {
