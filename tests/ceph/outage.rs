@@ -10,7 +10,7 @@ use longbus_host::{AnaState, Controller, Data};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::rig::{Gateway, Image, TIMEOUT, cluster_file, eventually};
+use crate::rig::{Gateway, Image, TIMEOUT, cluster_file, eventually, status};
 
 fn signal(daemon: &str, signal: Signal) {
     let pid = fs::read_to_string(cluster_file(&format!("{daemon}.pid"))).unwrap();
@@ -49,10 +49,12 @@ fn an_unreachable_cluster_stalls_only_its_own_namespaces() {
     assert_eq!(host.write(4), Status::PATH_INACCESSIBLE);
     for gateway in [&gateway, &late] {
         assert_eq!([1, 2].map(|nsid| gateway.is_online(nsid)), [false, true]);
-        let mut controller = gateway.connect(3);
-        let memory = controller.namespace(2).unwrap();
-        controller.io_queue(2).unwrap().write(&memory, 0, &[1; 512]).unwrap();
     }
+    let mut controller = gateway.connect(3);
+    let memory = controller.namespace(2).unwrap();
+    controller.io_queue(2).unwrap().write(&memory, 0, &[1; 512]).unwrap();
+    // It has no controller identifier that is known to be its own.
+    assert_eq!(status(late.try_connect(3)), Status::CONNECT_CONTROLLER_BUSY);
     let resize = gateway.try_call("bdev_rbd_resize", json!({ "name": "export1", "new_size": 64 }));
     assert!(resize["error"]["message"].to_string().contains("does not answer"), "{resize}");
     leaving.signal(Signal::TERM);
