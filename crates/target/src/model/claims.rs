@@ -87,8 +87,11 @@ impl Subsystem {
     /// Starts to bring the claims into line with the namespaces and controllers, if any disk is or
     /// was shared.
     pub fn review_claims(self: &Arc<Self>, state: &mut State) {
+        let has_disk = || state.namespaces.values().any(|one| one.backend.sharing().is_some());
         let claims = &mut state.claims;
-        claims.stale = claims.ids.is_some();
+        // With no disk to ask and nothing to give up, a Connect has no reason to wait.
+        let is_idle = claims.always && claims.ids.iter().all(BTreeSet::is_empty) && !has_disk();
+        claims.stale = claims.ids.is_some() && (claims.working || !is_idle);
         if claims.stale && !claims.working {
             let subsystem = self.clone();
             let thread = thread::Builder::new().name("longbus-claim".into());
