@@ -37,9 +37,24 @@ impl Plan<'_> {
             surprises.extend(surprise.clone().map(|error| (step.key.clone(), error)));
             self.note(step, planned.or(surprise), was_offline.get(&step.key));
         }
+        self.update_sharing(&steps);
         narrowing.into_iter().for_each(|step| self.update(step));
         self.disks.close_outgoing();
         surprises
+    }
+
+    /// Whether a subsystem is shared follows its namespaces, open or not.
+    fn update_sharing(&self, steps: &[Step]) {
+        let objects = steps.iter().filter_map(|step| step.new.as_ref().or(step.old.as_ref()));
+        let subsystems = objects.filter_map(|object| match object {
+            Object::Namespace(namespace) => Some(&namespace.subsystem),
+            _ => None,
+        });
+        for nqn in subsystems.collect::<BTreeSet<_>>() {
+            let shared = self.parts.current.lock().model.is_shared(nqn);
+            // The subsystem may have gone too.
+            _ = self.parts.effects.target.set_shared(nqn, shared);
+        }
     }
 
     fn stop_all(&mut self, steps: &[&Step], offline: &BTreeMap<Key, Error>) -> Kept {

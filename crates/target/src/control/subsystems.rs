@@ -152,6 +152,11 @@ impl Target {
         Ok(())
     }
 
+    /// Changes [`SubsystemOptions::shared`], as when a subsystem's last shared disk has gone for good.
+    pub fn set_shared(&self, nqn: &str, shared: bool) -> Result<(), Error> {
+        self.subsystem(nqn).map(|subsystem| subsystem.set_shared(shared))
+    }
+
     pub(crate) fn subsystem(&self, nqn: &str) -> Result<Arc<Subsystem>, Error> {
         lock(&self.shared.config).subsystem(nqn)
     }

@@ -70,6 +70,14 @@ impl Served {
 }
 
 impl Subsystem {
+    pub fn set_shared(self: &Arc<Self>, shared: bool) {
+        let mut state = self.state();
+        if mem::replace(&mut state.claims.always, shared) != shared {
+            state.claims.ids.get_or_insert_default();
+            self.review_claims(&mut state);
+        }
+    }
+
     /// A narrow range is claimed in smaller batches, so that several servers fit into it.
     fn batch(&self) -> usize {
         (self.controller_ids.len() / 16).clamp(1, BATCH)
