@@ -35,7 +35,8 @@ pub(super) fn identify(
             return Err(Status::INVALID_FIELD);
         }
         cns::NAMESPACE => {
-            bytes(namespace()?.map(|it| describe_namespace(controller, &it)).unwrap_or_default())
+            let found = namespace()?.inspect(|it| controller.has_identified(it));
+            bytes(found.map(|it| describe_namespace(controller, &it)).unwrap_or_default())
         }
         cns::INDEPENDENT_NAMESPACE => {
             bytes(namespace()?.map(|it| independent(controller, &it)).unwrap_or_default())

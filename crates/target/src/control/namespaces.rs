@@ -71,12 +71,18 @@ impl Target {
     }
 
     /// Removes a namespace, and flushes its disk. Commands that have not reached it fail.
+    ///
+    /// If its number comes to have another UUID, a controller that is connected now can use that
+    /// only after it has sent Identify Namespace for it.
     pub fn remove_namespace(&self, nqn: &str, nsid: u32) -> Result<(), Error> {
         let subsystem = self.subsystem(nqn)?;
         let mut state = subsystem.state();
         let group = state.namespaces.get(&nsid).map(|namespace| namespace.ana_group);
         let troubled = state.unreachable.iter().any(|&(of, _)| Some(of) == group);
         let namespace = state.remove_namespace(nsid).ok_or_else(|| no_namespace(nqn, nsid))?;
+        for controller in state.controllers.values() {
+            controller.state().known_as.entry(nsid).or_insert(namespace.uuid);
+        }
         subsystem.review_claims(&mut state);
         drop(state);
         let served = Served { shared: self.shared.clone(), subsystem, namespace };

@@ -163,10 +163,14 @@ impl Core {
         let controller = self.queue(queue).controller.as_ref();
         let controller = controller.ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
         let namespace = controller.namespace(nsid).ok_or(Status::INVALID_NAMESPACE)?;
-        let rights = controller.rights(&namespace);
+        let mistaken = controller.may_mistake(&namespace);
+        let rights = if mistaken { Rights::PRESENCE } else { controller.rights(&namespace) };
         let view = self.views.find(&namespace).map_or_else(|| self.open_view(namespace), Ok)?;
         let grant = Grant { nsid, view, rights };
-        self.queue_mut(queue).grants.insert(place, grant);
+        // That ends with an Identify on another queue, which refreshes nothing.
+        if !mistaken {
+            self.queue_mut(queue).grants.insert(place, grant);
+        }
         Ok(grant)
     }
 

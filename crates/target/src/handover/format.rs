@@ -68,6 +68,8 @@ pub(crate) struct Controller {
     pub extended_formats: bool,
     #[serde(default)]
     pub retry_delays: bool,
+    #[serde(default)]
+    pub known_as: BTreeMap<u32, Uuid>,
     pub events: Events,
     /// Entries of the error log, newest first.
     pub errors: Vec<ByteArray<64>>,

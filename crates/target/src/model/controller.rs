@@ -12,6 +12,7 @@ use longbus_wire::feature::notice;
 use longbus_wire::log::{ErrorEntry, lid};
 use longbus_wire::reservation::Notification;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::{Barrier, Counters, IoTotals, Port, Shared, Subsystem, lock};
 use crate::group::Message;
@@ -106,6 +107,8 @@ pub(crate) struct State {
     pub extended_formats: bool,
     /// Likewise: a completion may ask it to wait before it retries.
     pub retry_delays: bool,
+    /// For each number that has lost its namespace, the UUID that the host may still take it to mean.
+    pub known_as: BTreeMap<u32, Uuid>,
     pub events: Events,
     /// Newest first.
     pub errors: VecDeque<ErrorEntry>,

@@ -24,6 +24,12 @@ pub(crate) enum Need {
 pub(crate) struct Rights([Result<(), Status>; 4]);
 
 impl Rights {
+    /// Enough only for a flush of all namespaces.
+    pub const PRESENCE: Self = {
+        const NO: Result<(), Status> = Err(Status::INVALID_NAMESPACE);
+        Self([Ok(()), NO, NO, NO])
+    };
+
     #[inline]
     pub fn check(&self, need: Need) -> Result<(), Status> {
         self.0[need as usize]
@@ -78,6 +84,17 @@ impl Controller {
         let reports = self.subsystem.ana_reporting;
         let state = reports.then(|| self.enforced_ana_state(namespace.ana_group));
         state.and_then(AnaState::refusal).map_or(Ok(()), Err)
+    }
+
+    /// Whether the host may mean an earlier namespace by this one's number.
+    pub(crate) fn may_mistake(&self, namespace: &Namespace) -> bool {
+        self.state().known_as.get(&namespace.nsid).is_some_and(|&uuid| uuid != namespace.uuid)
+    }
+
+    /// Notes that the host has been told what a number means now.
+    pub(crate) fn has_identified(&self, namespace: &Namespace) {
+        // The entry stays, as this namespace may have been removed meanwhile.
+        self.state().known_as.entry(namespace.nsid).and_modify(|uuid| *uuid = namespace.uuid);
     }
 
     pub(crate) fn rights(&self, namespace: &Arc<Namespace>) -> Rights {

@@ -12,6 +12,7 @@ use longbus_block::{Backend, OpKind};
 use longbus_conformance::{Data, HOST_NQN, Identity, Model, NQN, Rig, blocks, flush};
 use longbus_target::{Error, NamespaceOptions, Options, SubsystemOptions, Target};
 use longbus_wire::fabrics::DISCOVERY_NQN;
+use longbus_wire::identify::cns;
 use longbus_wire::log::lid;
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Address, Status};
@@ -94,6 +95,7 @@ fn removing_a_namespace_finishes_what_has_started_refuses_the_rest_and_flushes()
     assert_eq!(rig.disk.durable(0..1024), [[1; 512], [0; 512]].as_flattened());
 
     assert_eq!(add_disk(&rig, Model::new(512)), 1);
+    rig.identify::<[u8; 8]>(host.admin, cns::NAMESPACE, 1);
     assert_eq!(rig.read(host.io, 0, 512), [0; 512]);
 }
 

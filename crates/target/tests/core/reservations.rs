@@ -61,6 +61,14 @@ impl Cluster {
         Self { hosts: [1, 2, 3, 4].map(|number| rig.host_as(Identity::numbered(number))), rig }
     }
 
+    /// Adds the disk again, perhaps under another UUID, and has every host take note.
+    fn replace(&mut self, change: impl FnOnce(&mut NamespaceOptions)) {
+        replace_namespace(&mut self.rig, change);
+        for host in self.hosts {
+            self.rig.identify::<Namespace>(host.admin, cns::NAMESPACE, 1);
+        }
+    }
+
     fn change(&mut self, host: usize, change: Change) -> Status {
         self.rig.reserve(self.hosts[host - 1].io, change)
     }
@@ -298,7 +306,7 @@ fn they_persist_if_a_host_asks() {
     let (get, set) = (on(1, feature::get(feature)), |value| on(1, feature::set(feature, value)));
     let rescap = |rig: &mut Rig| rig.identify::<Namespace>(admin, cns::NAMESPACE, 1).rescap;
     assert_eq!((rescap(&mut cluster.rig), cluster.rig.status(admin, set(1))), (0xfe, INVALID));
-    replace_namespace(&mut cluster.rig, kept_in(&path, 7));
+    cluster.replace(kept_in(&path, 7));
     assert_eq!(rescap(&mut cluster.rig), 0xff);
     let asking = |flags| with(flags, register(REGISTER, [0, 1]));
     for (way, persist) in [(0, false), (1, true), (2, false), (3, true), (3, false)] {
@@ -311,7 +319,7 @@ fn they_persist_if_a_host_asks() {
         }
         let stated = (cluster.rig.result(admin, get), cluster.report()[9]);
         assert_eq!(stated, (persist.into(), persist.into()));
-        replace_namespace(&mut cluster.rig, kept_in(&path, 7));
+        cluster.replace(kept_in(&path, 7));
         assert_eq!(cluster.state(), if persist { "1: 1* 2 3" } else { "0:" }, "way {way}");
     }
     drop(folder);
@@ -323,7 +331,7 @@ fn they_persist_if_a_host_asks() {
 fn version_1_of_the_file_is_written_and_read() {
     let (folder, mut cluster) = (tempfile::tempdir().unwrap(), Cluster::new(rig()));
     let path = folder.path().join("kept");
-    replace_namespace(&mut cluster.rig, kept_in(&path, 7));
+    cluster.replace(kept_in(&path, 7));
     cluster.change(1, with(PERSIST, register(REGISTER, [0, 1])));
     cluster.change(2, register(REGISTER, [0, 2]));
     cluster.change(1, acquire(ACQUIRE, 2, [1, 0]));
@@ -331,7 +339,7 @@ fn version_1_of_the_file_is_written_and_read() {
 
     fs::write(&path, VERSION_1).unwrap();
     for (uuid, state, access) in [(8, "0:", "rw"), (7, "2: 1* 2", "")] {
-        replace_namespace(&mut cluster.rig, kept_in(&path, uuid));
+        cluster.replace(kept_in(&path, uuid));
         assert_eq!((&*cluster.state(), cluster.access(2)), (state, access));
     }
     for unusable in [&VERSION_1.replace("\"version\": 1", "\"version\": 2"), &VERSION_1[..99]] {

@@ -209,6 +209,7 @@ fn a_label_is_checked_when_the_disk_comes() {
     rig.control(|target| target.remove_namespace(NQN, 1)).unwrap();
     let absent = Arc::new(AbsentDisk::new(open(&right, false).info()));
     rig.target.add_namespace(NQN, absent, &options).unwrap();
+    rig.identify::<[u8; 8]>(host.admin, cns::NAMESPACE, 1);
     let (write, size_bytes) =
         (rig.start_write(host.io, 0, &[1; 512]), status(&rig).disk.size_bytes);
     rig.settle();

@@ -14,17 +14,17 @@ use longbus_conformance::{blocks, flush, halves};
 use longbus_host::Controller;
 use longbus_target::{AbsentDisk, Error, NamespaceOptions, NamespaceStatus, Options, Protection};
 use longbus_target::{RateLimits, SubsystemOptions, Target};
-use longbus_wire::Status;
 use longbus_wire::feature::{self, fid, notice};
 use longbus_wire::identify::{self, cns, nidt};
 use longbus_wire::log::lid;
 use longbus_wire::opcode::nvm;
 use longbus_wire::protection::{Format, Guard, Type};
+use longbus_wire::{Command, Status};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tempfile::NamedTempFile;
 
 use super::OTHER;
-use crate::{await_event, on, rig, subsystem};
+use crate::{add_disk, await_event, on, rig, subsystem};
 
 /// Starts to change namespace 1, which keeps its UUID.
 pub fn start(
@@ -268,6 +268,43 @@ fn options_are_checked_beforehand_without_a_write() {
     options.check(&disk).unwrap();
     options.reservation_record = Some(Arc::new(FileRecord::new(file.path())));
     assert!(options.check(&disk).unwrap_err().to_string().contains("reservations"));
+}
+
+#[test]
+fn a_number_that_comes_to_mean_another_disk_must_be_identified_before_it_is_used() {
+    let mut rig = rig();
+    let (first, second, other) = (rig.host(), rig.host(), Model::new(DISK_BYTES));
+    let write = |rig: &mut Rig, io| {
+        let ticket = rig.start_write(io, 0, &[1; 512]);
+        rig.wait(ticket).status()
+    };
+    let swap = |rig: &mut Rig, disk: Arc<Model>| {
+        rig.control(|target| target.remove_namespace(NQN, 1)).unwrap();
+        // Having seen the number unused says nothing of what comes next.
+        rig.identify::<identify::Namespace>(first.admin, cns::NAMESPACE, 1);
+        assert_eq!(add_disk(rig, disk), 1);
+    };
+    let own = rig.disk.clone();
+    swap(&mut rig, own.clone());
+    assert_eq!([first, second].map(|it| write(&mut rig, it.io)), [Status::SUCCESS; 2]);
+    for _ in 0..2 {
+        swap(&mut rig, other.clone());
+        assert_eq!(
+            [first, second].map(|it| write(&mut rig, it.io)),
+            [Status::INVALID_NAMESPACE; 2]
+        );
+    }
+    rig.result(first.io, on(Command::ALL_NAMESPACES, flush()));
+    assert_eq!(write(&mut rig, first.io), Status::INVALID_NAMESPACE);
+    assert_eq!(other.contents(0..512), [0; 512]);
+    rig.identify::<identify::Namespace>(first.admin, cns::NAMESPACE, 1);
+    let statuses = [first, second, rig.host()].map(|it| write(&mut rig, it.io));
+    assert_eq!(statuses, [Status::SUCCESS, Status::INVALID_NAMESPACE, Status::SUCCESS]);
+
+    swap(&mut rig, own);
+    rig.hand_over();
+    let statuses = [first, second].map(|it| write(&mut rig, it.io));
+    assert_eq!(statuses, [Status::INVALID_NAMESPACE, Status::SUCCESS]);
 }
 
 #[test]

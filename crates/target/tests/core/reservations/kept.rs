@@ -9,6 +9,7 @@ use longbus_block::{Backend, Channel, Event, FileRecord, Info, Io, Record, Shari
 use longbus_conformance::{DISK_BYTES, Data, Model, NQN};
 use longbus_target::{AbsentDisk, NamespaceOptions};
 use longbus_wire::Status;
+use longbus_wire::identify::cns;
 use longbus_wire::reservation::PERSIST;
 use longbus_wire::reservation::action::*;
 
@@ -83,12 +84,17 @@ fn what_was_retained_is_as_it_was_at_the_removal_and_only_for_that_disk() {
         it.retained = Some(retained.clone());
         it.uuid = Some(uuid::Uuid::max());
     });
+    let identify = |cluster: &mut Cluster| {
+        cluster.rig.identify::<[u8; 8]>(cluster.hosts[3].admin, cns::NAMESPACE, 1);
+    };
+    identify(&mut cluster);
     assert_eq!((status(&cluster.rig).io, cluster.state()), (Default::default(), "0:".into()));
     cluster.rig.control(|target| target.remove_namespace(NQN, 1)).unwrap();
     assert_eq!(Arc::strong_count(&cluster.rig.disk), 1);
     let mut options = NamespaceOptions::default();
     options.retained = Some(retained);
     cluster.rig.target.add_namespace(NQN, cluster.rig.disk.clone(), &options).unwrap();
+    identify(&mut cluster);
     assert_eq!((status(&cluster.rig).io, cluster.report()), (io, before));
     assert_eq!([1, 2].map(|host| cluster.access(host)), ["rw", "r"]);
 }
