@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let binary = env::current_exe().context("cannot find this binary's own path")?;
-    let timeout_ms = u64::from(args.timeout) * 1000;
+    let timeout_ms = Some(u64::from(args.timeout) * 1000);
     let report = args.control.client().upgrade(&Upgrade { binary, timeout_ms })?;
     if args.json {
         println!("{}", json!(report));

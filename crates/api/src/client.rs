@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::calls::{Call, Upgrade, Upgraded};
@@ -65,22 +66,27 @@ impl Client {
 
     /// Makes a call, and waits up to 10 s for its reply.
     pub fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Error> {
-        self.ask(call, TIMEOUT).map(|(reply, _)| reply)
+        self.ask(C::METHOD, call, TIMEOUT).map(|(reply, _)| reply)
+    }
+
+    /// The same for a method that has no type here, such as `bdev_aio_create`.
+    pub fn request(&self, method: &str, params: &Value) -> Result<Value, Error> {
+        self.ask(method, params, TIMEOUT).map(|(reply, _)| reply)
     }
 
     /// Upgrades the server, and returns once its old process has ended.
     pub fn upgrade(&self, call: &Upgrade) -> Result<Upgraded, Error> {
-        let timeout = Duration::from_millis(call.timeout_ms) + TIMEOUT * 4;
-        let (reply, mut stream) = self.ask(call, timeout)?;
+        let timeout = Duration::from_millis(call.timeout_ms.unwrap_or(60_000)) + TIMEOUT * 4;
+        let (reply, mut stream) = self.ask(Upgrade::METHOD, call, timeout)?;
         // The call has succeeded, however the stream ends.
         let _ = io::copy(&mut stream, &mut io::sink());
         Ok(reply)
     }
 
-    fn ask<C: Call>(&self, call: &C, timeout: Duration) -> Result<(C::Reply, UnixStream), Error> {
+    fn ask<R: DeserializeOwned>(&self, method: &str, call: &impl Serialize, timeout: Duration) -> Result<(R, UnixStream), Error> {
         let unanswered = |cause| Error::Unanswered { socket: self.socket.clone(), cause };
         let params = serde_json::to_value(call).map_err(|error| unanswered(error.to_string()))?;
-        let request = json!({ "jsonrpc": "2.0", "id": 1, "method": C::METHOD, "params": params });
+        let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
         let (line, stream) = self.exchange(&request, timeout).map_err(unanswered)?;
         let Reply { result, error } = serde_json::from_str(&line)
             .map_err(|error| unanswered(format!("its reply is unreadable: {error}")))?;

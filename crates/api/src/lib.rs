@@ -10,10 +10,12 @@
 
 #![forbid(unsafe_code)]
 
+mod caller;
 pub mod calls;
 mod client;
 pub mod size;
 pub mod snapshot;
 
+pub use caller::{Caller, Role};
 pub use calls::Call;
 pub use client::{Client, Error, default_socket};

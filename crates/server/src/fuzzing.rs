@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use crc_fast::CrcAlgorithm;
+use longbus_api::{Caller, Role};
 use serde_json::{Value, json};
 
 use crate::config::{self, Known};
@@ -19,7 +20,7 @@ use crate::handover::count_frames;
 use crate::import;
 use crate::metrics::http;
 use crate::model::{Command, Model, Object};
-use crate::rpc::{self, Method, Params};
+use crate::rpc::{self, Scope};
 use crate::server::Server;
 use crate::state::{self, State};
 
@@ -51,20 +52,15 @@ fn call_all(input: &[u8]) -> (Model, Vec<String>) {
     for request in documents(input) {
         let calls = request.as_array().map_or(std::slice::from_ref(&request), Vec::as_slice);
         let name = |call: &Value| call["method"].as_str().unwrap_or_default().to_owned();
-        let harmless = |call| match rpc::method(&name(call)) {
-            Some(Method::Change(_) | Method::ChangeDisk(..) | Method::CallDisk(..)) => false,
-            Some(Method::Call(_)) => name(call).contains("_get_"),
-            _ => true,
-        };
-        if calls.iter().all(harmless) {
-            rpc::answer(&SERVER, request);
+        if !calls.iter().filter_map(|call| rpc::method(&name(call))).any(|it| it.is_pure()) {
+            rpc::answer(&SERVER, &Caller::new("the fuzzer", Role::Read), request);
             continue;
         }
         for call in calls {
-            let mut params = Params::new(call["params"].as_object().cloned().unwrap_or_default());
-            let made = rpc::method(&name(call)).and_then(|it| it.command(&current, &mut params));
-            let Some(command) = made else { continue };
-            let command = command.and_then(|it| params.finish().map(|_| it));
+            let Some(method) = rpc::method(&name(call)) else { continue };
+            let params = call["params"].as_object().cloned().unwrap_or_default();
+            let made = method.command(&Scope { current: &current, ports: &[] }, &params);
+            let Some(command) = made.map(|(command, _)| command).transpose() else { continue };
             let before = current.model.clone();
             let applied = command.and_then(|command| match command {
                 Command::Add(Object::Listener(listener)) => current.model.listen(listener),

@@ -5,16 +5,16 @@
 //! through `tracing`.
 //!
 //! ```
+//! use longbus_server::api::calls::GetSnapshot;
 //! use longbus_server::{Service, Settings};
-//! use serde_json::json;
 //!
 //! let mut settings = Settings::default();
 //! settings.exports.disks.push("mem:1G".into());
 //! settings.exports.listen.push("tcp://127.0.0.1:0".into());
 //! let service = Service::start(&settings)?;
 //!
-//! let request = json!({ "id": 1, "method": "bdev_get_bdevs" });
-//! assert_eq!(service.answer(request).unwrap()["result"][0]["num_blocks"], 1 << 21);
+//! let snapshot = service.call(&GetSnapshot {})?;
+//! assert_eq!(snapshot.subsystems[0].namespaces[0].size_bytes, 1 << 30);
 //! service.stop()?;
 //! # Ok::<(), anyhow::Error>(())
 //! ```
@@ -46,6 +46,8 @@ mod value;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+
+pub use longbus_api as api;
 
 pub use crate::config::{Checked, Exports, check};
 pub use crate::error::{Error, ErrorKind};

@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use longbus_wire::Address;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde::de::value::MapDeserializer;
+use serde::de::{self, DeserializeOwned, IntoDeserializer, Visitor};
+use serde::{Deserializer, forward_to_deserialize_any};
+use serde_json::Value;
 
 use crate::error::{Error, ErrorKind};
 use crate::value::Settings;
@@ -12,6 +13,7 @@ use crate::value::Settings;
 /// The name of SPDK's default target, which is the only one here.
 const TARGET_NAME: &str = "nvmf_tgt";
 
+#[derive(Clone)]
 pub struct Params {
     values: Settings,
     ignored: Vec<String>,
@@ -43,33 +45,14 @@ impl Params {
         Ok(self.optional(name)?.unwrap_or_default())
     }
 
-    /// Reads a parameter that is an object of parameters.
-    pub fn object<T>(
-        &mut self,
-        name: &'static str,
-        read: impl FnOnce(&mut Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut inner = Self::new(self.required(name)?);
-        let value = read(&mut inner)?;
-        self.ignored.extend(inner.finish()?);
-        Ok(value)
+    /// Whether a parameter is this word, in any letter case. It is left to be taken.
+    pub fn is(&self, name: &str, word: &str) -> bool {
+        self.values.get(name).and_then(Value::as_str).is_some_and(|it| it.eq_ignore_ascii_case(word))
     }
 
-    pub fn address(&mut self, name: &'static str) -> Result<Address, Error> {
-        self.object(name, |params| {
-            let transport: String = params.required("trtype")?;
-            let ip: String = params.required("traddr")?;
-            let port: Option<String> = params.optional("trsvcid")?;
-            let family: Option<String> = params.optional("adrfam")?;
-            let socket = socket_address(&ip, port.as_deref().unwrap_or("4420"))?;
-            match family.filter(|given| !given.eq_ignore_ascii_case(address_family(socket))) {
-                Some(family) => Err(Error::invalid(format!(
-                    "adrfam {family:?} does not suit {ip}; use {}",
-                    address_family(socket)
-                ))),
-                None => Ok(Address::new(&transport, socket)),
-            }
-        })
+    /// Takes the parameters that are the fields of a struct.
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        T::deserialize(Fields(self)).map_err(|error| malformed(error.to_string()))
     }
 
     /// Accepts parameters that tune something which does not exist here.
@@ -96,6 +79,11 @@ impl Params {
         }
     }
 
+    /// The names of all that nobody took.
+    pub fn into_names(self) -> Vec<String> {
+        self.values.into_iter().map(|(name, _)| name).collect()
+    }
+
     /// Refuses what nobody took, and returns the names of the tuning that was ignored.
     pub fn finish(&mut self) -> Result<Vec<String>, Error> {
         self.only("tgt_name", |_| false)?;
@@ -109,6 +97,62 @@ impl Params {
             ))),
             None => Ok(self.ignored.clone()),
         }
+    }
+}
+
+/// Gives a struct the parameters that it has fields for.
+struct Fields<'a>(&'a mut Params);
+
+impl<'de> Deserializer<'de> for Fields<'_> {
+    type Error = serde_json::Error;
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _name: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Self::Error> {
+        self.0.known.extend(fields);
+        let given = fields.iter().filter_map(|&name| Some((name, Named(name, self.0.values.remove(name)?))));
+        visitor.visit_map(MapDeserializer::new(given))
+    }
+
+    fn deserialize_any<V: Visitor<'de>>(self, _visitor: V) -> Result<V::Value, Self::Error> {
+        Err(de::Error::custom("parameters are read into a struct"))
+    }
+
+    forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf option unit
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+    }
+}
+
+/// A parameter, which is never null, and whose errors name it.
+struct Named(&'static str, Value);
+
+impl<'de> Deserializer<'de> for Named {
+    type Error = serde_json::Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
+        let Self(name, value) = self;
+        value.deserialize_any(visitor).map_err(|it| de::Error::custom(format!("parameter {name:?}: {it}")))
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
+        visitor.visit_some(self)
+    }
+
+    forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit struct
+        unit_struct newtype_struct seq tuple tuple_struct map enum identifier ignored_any
+    }
+}
+
+impl IntoDeserializer<'_, serde_json::Error> for Named {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
     }
 }
 
@@ -143,22 +187,6 @@ fn is_off(value: &Value) -> bool {
 
 fn malformed(message: String) -> Error {
     Error::new(ErrorKind::Malformed, message)
-}
-
-fn address_family(socket: SocketAddr) -> &'static str {
-    if socket.is_ipv4() { "IPv4" } else { "IPv6" }
-}
-
-/// An address as SPDK writes it.
-pub fn address_json(address: &Address) -> Value {
-    let text = address.socket.to_string();
-    let (ip, port) = text.rsplit_once(':').unwrap_or_default();
-    json!({
-        "trtype": address.transport.to_ascii_uppercase(),
-        "adrfam": address_family(address.socket),
-        "traddr": ip.trim_matches(['[', ']']),
-        "trsvcid": port,
-    })
 }
 
 /// An object without its null members, which SPDK leaves out.

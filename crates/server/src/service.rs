@@ -7,11 +7,11 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Result, ensure};
-use longbus_api::snapshot::Snapshot;
+use anyhow::{Result, bail, ensure};
+use longbus_api::{Call, Caller, Role};
 use longbus_block::Backend;
 use sd_notify::NotifyState;
-use serde_json::Value;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use self::takeover::Predecessor;
@@ -24,7 +24,7 @@ use crate::rpc::socket::Socket;
 use crate::server::{self, Server};
 use crate::state::{Folder, State};
 use crate::succession::Resources;
-use crate::{banner, cpus, lock, metrics, notify, rpc, snapshot};
+use crate::{banner, cpus, lock, metrics, notify, rpc};
 
 /// What a server starts from. The flags of `longbus serve` have the same names.
 #[derive(Clone, Debug, Default)]
@@ -120,8 +120,8 @@ impl Service {
     }
 
     /// Answers a JSON-RPC request or batch, as the control socket would. Notifications get nothing.
-    pub fn answer(&self, request: Value) -> Option<Value> {
-        rpc::answer(&self.server, request)
+    pub fn answer(&self, caller: &Caller, request: Value) -> Option<Value> {
+        rpc::answer(&self.server, caller, request)
     }
 
     /// Applies the edits of the file, reads keys and sizes again, and tries what is offline.

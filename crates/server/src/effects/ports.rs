@@ -132,10 +132,4 @@ impl Ports {
     pub fn bound(&self, address: &Address) -> Address {
         lock(&self.table).open.get(address).map_or(address, |port| &port.bound).clone()
     }
-
-    /// The reverse of [`bound`](Self::bound).
-    pub fn asked(&self, bound: &Address) -> Address {
-        let table = lock(&self.table);
-        table.open.iter().find(|(_, port)| port.bound == *bound).map_or(bound, |(at, _)| at).clone()
-    }
 }

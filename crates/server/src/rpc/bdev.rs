@@ -1,34 +1,48 @@
 //! Methods that make, change and delete disks.
 
+use longbus_api::Role;
+use longbus_api::calls::SetQosLimit;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::Method::{CallDisk, Change, ChangeDisk};
-use super::{Method, Params};
+use super::method::{Codes, Method, Scope};
 use crate::current::Current;
 use crate::disk::{CLASSES, Disk, Module, Protection};
 use crate::error::Error;
 use crate::model::{Command, Key, Object};
-use crate::params::product;
+use crate::params::{Params, product};
 use crate::server::Server;
 
 pub const MIB: u64 = 1 << 20;
 
-pub const METHODS: &[(&str, Method)] = &[("bdev_set_qos_limit", Change(set_limits))];
+pub fn methods() -> Vec<Method> {
+    let mut methods = vec![Method::change(set_limits)];
+    for &module in CLASSES.iter().flat_map(|class| class.modules) {
+        let name = |verb| format!("bdev_{}_{verb}", module.name);
+        let name_of = |key| if let Key::Disk(name) = key { Some(name) } else { None };
+        methods.push(Method::change_named(name("create"), |scope, it| create(module, scope, it), name_of));
+        methods.push(Method::change_named(name("delete"), |scope, it| delete(module, scope, it), |_| true));
+        if module.rescans {
+            methods.push(Method::action_named(name("rescan"), Role::Admin, |server, it| rescan(module, server, it)));
+        }
+        if module.resizes {
+            methods.push(Method::action_named(name("resize"), Role::Admin, |server, it| resize(module, server, it)));
+        }
+    }
+    methods.into_iter().map(|method| method.with_codes(Codes::Errno)).collect()
+}
 
-/// The methods that have a kind of disk in their name.
-pub fn methods_of_kinds() -> impl Iterator<Item = (String, Method)> {
-    CLASSES.iter().flat_map(|class| class.modules).flat_map(|&module| {
-        let methods = [
-            ("create", Some(ChangeDisk(module, create))),
-            ("delete", Some(ChangeDisk(module, delete))),
-            ("rescan", module.rescans.then_some(CallDisk(module, rescan))),
-            ("resize", module.resizes.then_some(CallDisk(module, resize))),
-        ];
-        methods
-            .into_iter()
-            .filter_map(|(verb, it)| Some((format!("bdev_{}_{verb}", module.name), it?)))
-    })
+#[derive(Deserialize)]
+struct Rescan {
+    name: String,
+}
+
+#[derive(Deserialize)]
+struct Resize {
+    name: String,
+    /// In MiB.
+    new_size: u64,
 }
 
 fn create(module: &Module, current: &Current, params: &mut Params) -> Result<Command, Error> {
@@ -105,15 +119,13 @@ fn delete(module: &Module, current: &Current, params: &mut Params) -> Result<Com
     Ok(Command::Remove(Key::Disk(disk.name.clone())))
 }
 
-fn resize(module: &Module, server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let name: String = params.required("name")?;
+fn resize(module: &Module, server: &Server, Resize { name, new_size }: Resize) -> Result<bool, Error> {
     let is_stated = named(module, &server.current(), &name)?.storage.stated_bytes().is_some();
-    let size_bytes = product(params.required("new_size")?, MIB)?;
-    params.finish()?;
+    let size_bytes = product(new_size, MIB)?;
     if !is_stated {
         // Shared storage tells its namespace itself.
         server.effects().disks.get(&name)?.open.rescan(Some(size_bytes))?;
-        return Ok(json!(true));
+        return Ok(true);
     }
     server.execute(|current| {
         let old = named(module, current, &name)?;
@@ -124,26 +136,24 @@ fn resize(module: &Module, server: &Server, params: &mut Params) -> Result<Value
             ..old.clone()
         })))
     })?;
-    Ok(json!(true))
+    Ok(true)
 }
 
-fn rescan(module: &Module, server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let name: String = params.required("name")?;
+fn rescan(module: &Module, server: &Server, Rescan { name }: Rescan) -> Result<bool, Error> {
     named(module, &server.current(), &name)?;
-    params.finish()?;
-    server.rescan(&name).map(|()| json!(true))
+    server.rescan(&name).map(|()| true)
 }
 
-fn set_limits(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let mut disk = current.model.disk(&params.required::<String>("name")?)?.clone();
+fn set_limits(scope: &Scope<'_>, call: SetQosLimit) -> Result<Command, Error> {
+    let mut disk = scope.model.disk(&call.name)?.clone();
     let limits = &mut disk.limits;
-    for (name, limit, unit) in [
-        ("rw_ios_per_sec", &mut limits.commands, 1),
-        ("rw_mbytes_per_sec", &mut limits.bytes, MIB),
-        ("r_mbytes_per_sec", &mut limits.read_bytes, MIB),
-        ("w_mbytes_per_sec", &mut limits.write_bytes, MIB),
+    for (amount, limit, unit) in [
+        (call.rw_ios_per_sec, &mut limits.commands, 1),
+        (call.rw_mbytes_per_sec, &mut limits.bytes, MIB),
+        (call.r_mbytes_per_sec, &mut limits.read_bytes, MIB),
+        (call.w_mbytes_per_sec, &mut limits.write_bytes, MIB),
     ] {
-        if let Some(amount) = params.optional(name)? {
+        if let Some(amount) = amount {
             *limit = product(amount, unit)?;
         }
     }

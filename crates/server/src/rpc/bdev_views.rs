@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use longbus_api::calls::{GetBdevs, GetIostat};
 use longbus_target::IoTotals;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
-use super::Method::Call;
 use super::bdev::MIB;
-use super::{Method, Params};
+use super::method::{Codes, Method};
 use crate::current::Current;
 use crate::disk::{Disk, Limits};
 use crate::error::Error;
@@ -20,8 +20,14 @@ use crate::server::Server;
 /// Our ticks are nanoseconds.
 pub const TICK_RATE: u64 = 1_000_000_000;
 
-pub const METHODS: &[(&str, Method)] =
-    &[("bdev_get_bdevs", Call(get_bdevs)), ("bdev_get_iostat", Call(get_iostat))];
+pub fn methods() -> Vec<Method> {
+    let bdevs = Method::query(get_bdevs).besides(|params| params.unsupported(&["timeout"]));
+    let iostat = Method::query(get_iostat).besides(|params| {
+        params.unsupported(&["per_channel"])?;
+        params.only("reset_mode", |mode| mode == "none")
+    });
+    [bdevs, iostat].map(|method| method.with_codes(Codes::Errno)).into()
+}
 
 const NO_IO_TYPES: [&str; 15] = [
     "abort",
@@ -49,9 +55,7 @@ fn chosen<'a>(model: &'a Model, names: &[String]) -> Result<Vec<&'a Disk>, Error
     }
 }
 
-fn get_bdevs(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let name: Option<String> = params.optional("name")?;
-    params.unsupported(&["timeout"])?;
+fn get_bdevs(server: &Server, GetBdevs { name }: GetBdevs) -> Result<Value, Error> {
     let current = server.current();
     let disks = chosen(&current.model, name.as_slice())?;
     Ok(disks.into_iter().map(|disk| describe(server, &current, disk)).collect())
@@ -99,11 +103,8 @@ pub fn limits_json(limits: &Limits) -> Value {
     })
 }
 
-fn get_iostat(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let mut names: Vec<String> = params.optional("names")?.unwrap_or_default();
-    names.extend(params.optional("name")?);
-    params.unsupported(&["per_channel"])?;
-    params.only("reset_mode", |mode| mode == "none")?;
+fn get_iostat(server: &Server, GetIostat { name, names }: GetIostat) -> Result<Value, Error> {
+    let names: Vec<_> = names.into_iter().flatten().chain(name).collect();
     let mut totals = BTreeMap::new();
     for subsystem in server.effects().target.subsystems() {
         let namespaces = subsystem.namespaces.into_iter();

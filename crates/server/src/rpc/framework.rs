@@ -1,33 +1,38 @@
 //! The methods behind `save_config` and `load_config`.
 
+use longbus_api::calls::{GetFrameworkConfig, GetFrameworkSubsystems, GetMethods, GetVersion};
+use longbus_api::calls::{StartInit, WaitInit};
+use longbus_api::Call;
 use serde_json::{Value, json};
 
-use super::Method::Call;
 use super::bdev_views::limits_json;
 use super::nvmf_views::{referral_json, transport_json};
 use super::tuning::filter_text;
-use super::{METHODS as ALL, Method, Params, keyring, paths};
+use super::{METHODS, keyring, paths};
+use super::method::Method;
+use super::address::address_json;
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::model::{Model, Object};
-use crate::params::{address_json, compact};
+use crate::params::compact;
 use crate::server::Server;
 use crate::value::is_default;
 
-pub const METHODS: &[(&str, Method)] = &[
-    ("rpc_get_methods", Call(get_methods)),
-    ("spdk_get_version", Call(|_, _| Ok(version()))),
-    ("framework_get_subsystems", Call(|_, _| Ok(subsystems()))),
-    ("framework_get_config", Call(get_config)),
-    ("framework_start_init", Call(|_, _| Ok(json!(true)))),
-    ("framework_wait_init", Call(|_, _| Ok(json!(true)))),
-];
+pub fn methods() -> Vec<Method> {
+    vec![
+        Method::query(get_methods),
+        Method::query(|_, GetVersion {}| Ok(version())),
+        Method::query(|_, GetFrameworkSubsystems {}| Ok(subsystems())),
+        Method::query(get_config),
+        Method::query(|_, StartInit {}| Ok(true)),
+        Method::query(|_, WaitInit {}| Ok(true)),
+    ]
+}
 
-fn get_methods(_: &Server, params: &mut Params) -> Result<Value, Error> {
-    params.flag("include_aliases")?;
+fn get_methods(_: &Server, call: GetMethods) -> Result<Vec<String>, Error> {
     // `load_config` goes round for as long as it is offered this one.
-    let hidden = params.flag("current")?.then_some("framework_start_init");
-    Ok(ALL.keys().map(String::as_str).filter(|name| Some(*name) != hidden).collect())
+    let is_offered = |name: &&String| call.current != Some(true) || *name != StartInit::METHOD;
+    Ok(METHODS.keys().filter(is_offered).cloned().collect())
 }
 
 /// Clients choose their calls by the numbers, so those are of the release that we follow.
@@ -46,9 +51,7 @@ fn subsystems() -> Value {
     ])
 }
 
-fn get_config(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let name: String = params.required("name")?;
-    params.flag("with_batches")?;
+fn get_config(server: &Server, GetFrameworkConfig { name, .. }: GetFrameworkConfig) -> Result<Value, Error> {
     if name == "keyring" {
         return Ok(keyring::calls(&server.current().model));
     }

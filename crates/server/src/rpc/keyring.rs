@@ -1,25 +1,26 @@
 //! Methods and parameters about keys. They name keys, and never carry one.
 
+use longbus_api::calls::{AddKey, GetKeys, RemoveKey, SetConfig, SetKeys};
 use serde_json::{Value, json};
 
-use super::Method::{Call, Change};
-use super::{Method, Params};
-use crate::current::Current;
+use super::method::{Method, Scope};
 use crate::error::Error;
 use crate::model::keys::{Dhchap, KeyFile, KeyFiles, refuse_secret};
 use crate::model::{Command, Host, Key, Model, Object};
 use crate::params::compact;
 use crate::server::Server;
 
-pub const METHODS: &[(&str, Method)] = &[
-    ("keyring_file_add_key", Change(add_key)),
-    ("keyring_file_remove_key", Change(remove_key)),
-    ("keyring_get_keys", Call(get_keys)),
-    ("nvmf_subsystem_set_keys", Change(set_keys)),
-];
+pub fn methods() -> Vec<Method> {
+    vec![
+        Method::change(add_key),
+        Method::change(remove_key),
+        Method::query(get_keys),
+        Method::change(set_keys),
+    ]
+}
 
-fn add_key(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    let file = KeyFile { name: params.required("name")?, path: params.required("path")? };
+fn add_key(_: &Scope<'_>, AddKey { name, path }: AddKey) -> Result<Command, Error> {
+    let file = KeyFile { name, path };
     refuse_secret(&file.name).map(|()| Command::Add(Object::KeyFile(file)))
 }
 
@@ -27,8 +28,7 @@ fn users<'a>(model: &'a Model, name: &'a str) -> impl Iterator<Item = &'a Host> 
     model.hosts_with_keys().filter(move |host| host.keys.iter().any(|file| file.name == name))
 }
 
-fn remove_key(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let name: String = params.required("name")?;
+fn remove_key(current: &Scope<'_>, RemoveKey { name }: RemoveKey) -> Result<Command, Error> {
     refuse_secret(&name)?;
     if let Some(Host { subsystem, nqn, .. }) = users(&current.model, &name).next() {
         return Err(Error::invalid(format!(
@@ -38,7 +38,7 @@ fn remove_key(current: &Current, params: &mut Params) -> Result<Command, Error> 
     Ok(Command::Remove(Key::Keyring(name)))
 }
 
-fn get_keys(server: &Server, _: &mut Params) -> Result<Value, Error> {
+fn get_keys(server: &Server, _: GetKeys) -> Result<Value, Error> {
     let model = &server.current().model;
     let keys = model.key_files().into_iter().map(|(name, path)| {
         json!({
@@ -53,10 +53,10 @@ fn get_keys(server: &Server, _: &mut Params) -> Result<Value, Error> {
     Ok(keys.collect())
 }
 
-/// The keys that a call names for a host.
-pub fn key_files(model: &Model, params: &mut Params) -> Result<KeyFiles, Error> {
-    let mut named = |parameter| {
-        let Some(name) = params.optional::<String>(parameter)? else { return Ok(None) };
+/// The keys that a call names for a host: its own, the controller's, and that for TLS.
+pub fn key_files(model: &Model, [own, controller, tls]: [Option<String>; 3]) -> Result<KeyFiles, Error> {
+    let named = |parameter, name: Option<String>| {
+        let Some(name) = name else { return Ok(None) };
         refuse_secret(&name).map_err(|error| error.at(parameter))?;
         match model.key_files().get(&*name) {
             Some(&path) => Ok(Some(KeyFile { path: path.into(), name })),
@@ -67,37 +67,35 @@ pub fn key_files(model: &Model, params: &mut Params) -> Result<KeyFiles, Error> 
         }
     };
     Ok(KeyFiles {
-        dhchap: named("dhchap_key")?,
-        dhchap_controller: named("dhchap_ctrlr_key")?,
-        tls: named("psk")?,
+        dhchap: named("dhchap_key", own)?,
+        dhchap_controller: named("dhchap_ctrlr_key", controller)?,
+        tls: named("psk", tls)?,
     })
 }
 
-fn set_keys(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let key = Key::Host(params.required("nqn")?, params.required("host")?);
+fn set_keys(current: &Scope<'_>, call: SetKeys) -> Result<Command, Error> {
+    let key = Key::Host(call.nqn, call.host);
     let Some(Object::Host(old)) = current.model.get(&key) else {
         return Err(Error::not_found(key));
     };
-    let mut keys = key_files(&current.model, params)?;
+    let mut keys = key_files(&current.model, [call.dhchap_key, call.dhchap_ctrlr_key, call.psk])?;
     keys.tls = keys.tls.or_else(|| old.keys.tls.clone());
     Ok(Command::Change(Object::Host(Host { keys, ..old.clone() })))
 }
 
 /// The hashes and groups of `nvmf_set_config`. SPDK's lists have no order.
-pub fn policy(model: &Model, params: &mut Params) -> Result<Object, Error> {
+pub fn policy(model: &Model, call: SetConfig) -> Object {
     let (old, all) = (model.get(&Key::Dhchap), Dhchap::default());
     let kept = if let Some(Object::Dhchap(old)) = old { old } else { &all };
-    let mut list = |parameter, kept: &Vec<String>, order: &[String]| {
-        let Some(mut names) = params.optional::<Vec<String>>(parameter)? else {
-            return Ok(kept.clone());
-        };
+    let list = |names: Option<Vec<String>>, kept: &Vec<String>, order: &[String]| {
+        let Some(mut names) = names else { return kept.clone() };
         names.sort_by_key(|name| order.iter().position(|known| known == name));
-        Ok::<_, Error>(names)
+        names
     };
-    Ok(Object::Dhchap(Dhchap {
-        hashes: list("dhchap_digests", &kept.hashes, &all.hashes)?,
-        groups: list("dhchap_dhgroups", &kept.groups, &all.groups)?,
-    }))
+    Object::Dhchap(Dhchap {
+        hashes: list(call.dhchap_digests, &kept.hashes, &all.hashes),
+        groups: list(call.dhchap_dhgroups, &kept.groups, &all.groups),
+    })
 }
 
 /// `object`, with the names of a host's keys added.

@@ -1,41 +1,64 @@
 //! Methods that change transports, subsystems and discovery.
 
-use std::path::{self, PathBuf};
+use std::path::Path;
 
+use longbus_api::calls::{self, AddHost, AddListener, AddNamespace, AddReferral, AllowAnyHost};
+use longbus_api::calls::{CreateSubsystem, CreateTransport, DeleteSubsystem, PublishMdns, RemoveHost};
+use longbus_api::calls::{RemoveListener, RemoveNamespace, RemoveReferral, StopMdns};
 use longbus_wire::fabrics::DISCOVERY_NQN;
-use serde_json::Value;
-use uuid::Uuid;
+use serde_json::json;
 
-use super::Method::{Call, Change};
-use super::{Method, Params, keyring};
-use crate::current::Current;
+use super::method::{Codes, Method, Scope};
+use super::{address, keyring, paths};
 use crate::error::Error;
-use crate::model::{
-    Command, Host, Key, Listener, Namespace, Object, Referral, Subsystem, Transport,
-};
-use crate::server::Server;
-use crate::value::Hex;
-use crate::value::Settings;
+use crate::model::{Command, Host, Key, Listener, Namespace, Object, Referral, Subsystem, Transport};
+use crate::params::Params;
+use crate::value::{Hex, Settings, absolute};
 
-pub const METHODS: &[(&str, Method)] = &[
-    ("nvmf_create_transport", Change(create_transport)),
-    ("nvmf_create_subsystem", Change(create_subsystem)),
-    (
-        "nvmf_delete_subsystem",
-        Change(|_, p| Ok(Command::Remove(Key::Subsystem(p.required("nqn")?)))),
-    ),
-    ("nvmf_subsystem_allow_any_host", Change(allow_any_host)),
-    ("nvmf_subsystem_add_ns", Change(add_namespace)),
-    ("nvmf_subsystem_remove_ns", Change(remove_namespace)),
-    ("nvmf_subsystem_add_listener", Change(add_listener)),
-    ("nvmf_subsystem_remove_listener", Call(remove_listener)),
-    ("nvmf_subsystem_add_host", Change(add_host)),
-    ("nvmf_subsystem_remove_host", Change(remove_host)),
-    ("nvmf_discovery_add_referral", Change(|_, p| referral(p).map(Command::Add))),
-    ("nvmf_discovery_remove_referral", Change(|_, p| Ok(Command::Remove(referral(p)?.key())))),
-    ("nvmf_publish_mdns_prr", Change(|_, _| Ok(Command::Add(Object::Mdns)))),
-    ("nvmf_stop_mdns_prr", Change(|_, _| Ok(Command::Remove(Key::Mdns)))),
-];
+pub fn methods() -> Vec<Method> {
+    let nsid_of = |key| if let Key::Namespace(_, nsid) = key { nsid } else { 0 };
+    let plain_referral = |params: &mut Params| params.unsupported(&["secure_channel"]);
+    vec![
+        Method::change(create_transport).with_codes(Codes::Internal).besides(|params| {
+            params.tuning(TRANSPORT_TUNING);
+            if params.is("trtype", "rdma") {
+                params.tuning(&["c2h_success"]);
+            } else {
+                params.tuning(&["max_srq_depth"]);
+                params.unsupported(&["provider"])?;
+            }
+            params.unsupported(&["masked_oncs", "masked_fuses"])
+        }),
+        Method::change(create_subsystem).with_codes(Codes::Internal).besides(|params| {
+            params.tuning(&["dmrsl", "wzsl", "max_discard_size_kib", "max_write_zeroes_size_kib"]);
+            params.unsupported(&["passthrough", "enable_nssr"])
+        }),
+        Method::change(|_, DeleteSubsystem { nqn }| Ok(Command::Remove(Key::Subsystem(nqn)))),
+        Method::change(allow_any_host),
+        Method::change_with_reply(add_namespace, nsid_of),
+        Method::change(|_, RemoveNamespace { nqn, nsid }| Ok(Command::Remove(Key::Namespace(nqn, nsid)))),
+        Method::change(add_listener).besides(|params| {
+            params.tuning(&["numa_id"]);
+            Ok(())
+        }),
+        Method::change(|scope, RemoveListener { nqn, listen_address }| {
+            Ok(Command::Remove(scope.listener(nqn, address::read(&listen_address)?)))
+        }),
+        Method::change(add_host).with_codes(Codes::InternalIfFound),
+        Method::change(|_, RemoveHost { nqn, host }| Ok(Command::Remove(Key::Host(nqn, host)))).besides(|params| {
+            params.tuning(&["timeout_ms"]);
+            Ok(())
+        }),
+        Method::change(|_, AddReferral { address, subnqn }| referral(&address, subnqn).map(Command::Add))
+            .with_codes(Codes::Internal)
+            .besides(plain_referral),
+        Method::change(|_, RemoveReferral { address, subnqn }| Ok(Command::Remove(referral(&address, subnqn)?.key())))
+            .with_codes(Codes::Internal)
+            .besides(plain_referral),
+        Method::change(|_, PublishMdns {}| Ok(Command::Add(Object::Mdns))),
+        Method::change(|_, StopMdns {}| Ok(Command::Remove(Key::Mdns))),
+    ]
+}
 
 /// Each transport parameter that has an effect: its transport, SPDK's name for it, and ours.
 pub const TRANSPORT_SETTINGS: &[(&str, &str, &str)] = &[
@@ -50,14 +73,12 @@ pub const TRANSPORT_SETTINGS: &[(&str, &str, &str)] = &[
     ("tcp", "c2h_success", "success_flag"),
 ];
 
-/// Those of the above that the transport does not have are tuning too.
 const TRANSPORT_TUNING: &[&str] = &[
     "abort_timeout_sec",
     "acceptor_backlog",
     "acceptor_poll_rate",
     "ack_timeout",
     "buf_cache_size",
-    "c2h_success",
     "control_msg_num",
     "data_wr_pool_size",
     "disable_adaptive_irq",
@@ -70,7 +91,6 @@ const TRANSPORT_TUNING: &[&str] = &[
     "kas",
     "max_aq_depth",
     "max_io_size",
-    "max_srq_depth",
     "min_kato",
     "no_srq",
     "no_wr_batching",
@@ -80,128 +100,93 @@ const TRANSPORT_TUNING: &[&str] = &[
     "zcopy",
 ];
 
-fn create_transport(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    let name = params.required::<String>("trtype")?.to_ascii_lowercase();
+fn create_transport(_: &Scope<'_>, call: CreateTransport) -> Result<Command, Error> {
+    let (name, mut given) = (call.trtype.to_ascii_lowercase(), json!(call));
     let mut settings = Settings::new();
     // Older releases counted the admin queue too.
-    if let Some(all) = params.optional::<u32>("max_qpairs_per_ctrlr")? {
+    if let Some(all) = call.max_qpairs_per_ctrlr {
         settings.insert("io_queues".into(), all.saturating_sub(1).into());
     }
-    for (_, theirs, ours) in TRANSPORT_SETTINGS.iter().filter(|(transport, ..)| *transport == name)
-    {
-        settings.extend(params.optional(theirs)?.map(|value| ((*ours).to_owned(), value)));
+    for (_, theirs, ours) in TRANSPORT_SETTINGS.iter().filter(|(transport, ..)| *transport == name) {
+        let value = Some(given[theirs].take()).filter(|value| !value.is_null());
+        settings.extend(value.map(|value| ((*ours).to_owned(), value)));
     }
-    params.unsupported(&["masked_oncs", "masked_fuses"])?;
-    params.tuning(TRANSPORT_TUNING);
-    let hide_protection = params.flag("dif_insert_or_strip")?;
+    let hide_protection = call.dif_insert_or_strip == Some(true);
     Ok(Command::Add(Object::Transport(Transport { name, settings, hide_protection })))
 }
 
-fn create_subsystem(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    params.unsupported(&["passthrough", "enable_nssr"])?;
-    params.tuning(&["dmrsl", "wzsl", "max_discard_size_kib", "max_write_zeroes_size_kib"]);
+fn create_subsystem(_: &Scope<'_>, call: CreateSubsystem) -> Result<Command, Error> {
     Ok(Command::Add(Object::Subsystem(Subsystem {
-        nqn: params.required("nqn")?,
-        serial: params.optional("serial_number")?,
-        model: params.optional("model_number")?,
-        allow_any_host: params.flag("allow_any_host")?,
-        max_namespaces: params.optional("max_namespaces")?.filter(|most| *most != 0),
-        ana_reporting: params.flag("ana_reporting")?,
-        disable_fused: params.flag("disable_fused")?,
-        min_cntlid: params.optional("min_cntlid")?,
-        max_cntlid: params.optional("max_cntlid")?,
-        firmware: params.optional("firmware")?,
-        ieee_oui: params.optional("ieee_oui")?,
-        vendor_id: params.optional("vendor_id")?,
-        subsystem_vendor_id: params.optional("subsystem_vendor_id")?,
-        max_io_queues: params.optional("max_io_queues")?,
+        nqn: call.nqn,
+        serial: call.serial_number,
+        model: call.model_number,
+        allow_any_host: call.allow_any_host == Some(true),
+        max_namespaces: call.max_namespaces.filter(|most| *most != 0),
+        ana_reporting: call.ana_reporting == Some(true),
+        disable_fused: call.disable_fused == Some(true),
+        min_cntlid: call.min_cntlid,
+        max_cntlid: call.max_cntlid,
+        firmware: call.firmware,
+        ieee_oui: call.ieee_oui,
+        vendor_id: call.vendor_id,
+        subsystem_vendor_id: call.subsystem_vendor_id,
+        max_io_queues: call.max_io_queues,
     })))
 }
 
-fn allow_any_host(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let old = current.model.subsystem(&params.required::<String>("nqn")?)?.clone();
-    let allow_any_host = params.required("allow_any_host")?;
+fn allow_any_host(scope: &Scope<'_>, AllowAnyHost { nqn, allow_any_host }: AllowAnyHost) -> Result<Command, Error> {
+    let old = scope.model.subsystem(&nqn)?.clone();
     Ok(Command::Change(Object::Subsystem(Subsystem { allow_any_host, ..old })))
 }
 
-fn add_namespace(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let subsystem: String = params.required("nqn")?;
-    params.object("namespace", |params| {
-        let disk = current.model.disk_or_alias(&params.required::<String>("bdev_name")?)?;
-        let is_free = |nsid: &u32| current.is_free(&Key::Namespace(subsystem.clone(), *nsid));
-        let nsid = params.optional("nsid")?.filter(|nsid| *nsid != 0);
-        let uuid = params.optional("uuid")?.filter(|uuid: &Uuid| !uuid.is_nil());
-        // SPDK takes zeros for "not given".
-        let nguid =
-            match params.optional::<String>("nguid")?.map(|text| (text.parse::<Hex<16>>(), text)) {
-                Some((Ok(id), text)) => {
-                    id.nonzero().or(text.eq_ignore_ascii_case("none").then_some(id))
-                }
-                Some((Err(cause), _)) => return Err(Error::invalid(cause).at("nguid")),
-                None => None,
-            };
-        let file = params.optional::<PathBuf>("ptpl_file")?.map(path::absolute).transpose();
-        Ok(Command::Add(Object::Namespace(Namespace {
-            nsid: nsid.or_else(|| (1..).find(is_free)).unwrap_or_default(),
-            subsystem: subsystem.clone(),
-            disk: disk.name.clone(),
-            uuid: uuid.or(disk.uuid),
-            nguid,
-            eui64: params.optional("eui64")?.and_then(Hex::nonzero),
-            hide_protection: params.flag("hide_metadata")?
-                || current.model.transports().any(|it| it.hide_protection),
-            ana_group: params.optional("anagrpid")?.filter(|group| *group != 0),
-            hosts: params.flag("no_auto_visible")?.then(Default::default),
-            disable_reservations: params.flag("disable_reservations")?,
-            reservation_file: file.map_err(|error| Error::invalid(error).at("ptpl_file"))?,
-        })))
-    })
+fn add_namespace(scope: &Scope<'_>, AddNamespace { nqn, namespace }: AddNamespace) -> Result<Command, Error> {
+    let disk = scope.model.disk_or_alias(&namespace.bdev_name)?;
+    let is_free = |nsid: &u32| scope.is_free(&Key::Namespace(nqn.clone(), *nsid));
+    let nsid = namespace.nsid.filter(|nsid| *nsid != 0).or_else(|| (1..).find(is_free));
+    let file = namespace.ptpl_file.map(|path| absolute(Path::new(""), &path)).transpose();
+    Ok(Command::Add(Object::Namespace(Namespace {
+        nsid: nsid.unwrap_or_default(),
+        subsystem: nqn,
+        disk: disk.name.clone(),
+        uuid: namespace.uuid.filter(|uuid| !uuid.is_nil()).or(disk.uuid),
+        nguid: identifier("nguid", namespace.nguid)?,
+        eui64: identifier("eui64", namespace.eui64)?.and_then(Hex::nonzero),
+        hide_protection: namespace.hide_metadata == Some(true)
+            || scope.model.transports().any(|it| it.hide_protection),
+        ana_group: namespace.anagrpid.filter(|group| *group != 0),
+        hosts: (namespace.no_auto_visible == Some(true)).then(Default::default),
+        disable_reservations: namespace.disable_reservations == Some(true),
+        reservation_file: file.map_err(|error| error.at("ptpl_file"))?,
+    })))
 }
 
-fn remove_namespace(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    Ok(Command::Remove(Key::Namespace(params.required("nqn")?, params.required("nsid")?)))
+/// SPDK takes zeros for "not given". Only the word `none` asks for no identifier.
+fn identifier<const BYTES: usize>(name: &str, text: Option<String>) -> Result<Option<Hex<BYTES>>, Error> {
+    let Some(text) = text else { return Ok(None) };
+    let id: Hex<BYTES> = text.parse().map_err(|cause| Error::invalid(cause).at(name))?;
+    Ok(id.nonzero().or(text.eq_ignore_ascii_case("none").then_some(id)))
 }
 
-fn add_listener(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    let nqn: String = params.required("nqn")?;
-    let tls = match params.optional::<String>("sock_impl")?.as_deref() {
-        Some("ssl") => params.flag("secure_channel").map(|_| true)?,
-        None | Some("posix" | "uring") => params.flag("secure_channel")?,
+fn add_listener(_: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
+    let tls = match call.sock_impl.as_deref() {
+        Some("ssl") => true,
+        None | Some("posix" | "uring") => call.secure_channel == Some(true),
         Some(other) => {
-            return Err(Error::invalid(format!(
-                "sock_impl {other:?} is not supported; leave it out"
-            )));
+            return Err(Error::invalid(format!("sock_impl {other:?} is not supported; leave it out")));
         }
     };
-    params.tuning(&["numa_id"]);
-    let mut listener = Listener::new(&nqn, params.address("listen_address")?);
+    let mut listener = Listener::new(&call.nqn, address::read(&call.listen_address)?);
     listener.settings.extend(tls.then(|| ("tls".to_owned(), true.into())));
-    listener.ana.state = params.optional("ana_state")?.unwrap_or_default();
+    listener.ana.state = call.ana_state.map(paths::ana_state).transpose()?.unwrap_or_default();
     Ok(Command::Add(Object::Listener(listener)))
 }
 
-/// A listener that asked for port 0 is named by the port that it got.
-fn remove_listener(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let (nqn, address): (String, _) = (params.required("nqn")?, params.address("listen_address")?);
-    params.finish()?;
-    let asked = server.effects().ports.asked(&address);
-    server.execute(|_| Ok(Command::Remove(Key::Listener(asked.clone(), nqn.clone()))))?;
-    Ok(true.into())
+fn add_host(scope: &Scope<'_>, call: AddHost) -> Result<Command, Error> {
+    let keys = keyring::key_files(&scope.model, [call.dhchap_key, call.dhchap_ctrlr_key, call.psk])?;
+    Ok(Command::Add(Object::Host(Host { subsystem: call.nqn, nqn: call.host, keys })))
 }
 
-fn add_host(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    let keys = keyring::key_files(&current.model, params)?;
-    let host = Host { subsystem: params.required("nqn")?, nqn: params.required("host")?, keys };
-    Ok(Command::Add(Object::Host(host)))
-}
-
-fn remove_host(_: &Current, params: &mut Params) -> Result<Command, Error> {
-    params.tuning(&["timeout_ms"]);
-    Ok(Command::Remove(Key::Host(params.required("nqn")?, params.required("host")?)))
-}
-
-fn referral(params: &mut Params) -> Result<Object, Error> {
-    params.unsupported(&["secure_channel"])?;
-    let nqn = params.optional("subnqn")?.unwrap_or_else(|| DISCOVERY_NQN.to_owned());
-    Ok(Object::Referral(Referral { address: params.address("address")?, nqn }))
+fn referral(at: &calls::Address, nqn: Option<String>) -> Result<Object, Error> {
+    let nqn = nqn.unwrap_or_else(|| DISCOVERY_NQN.to_owned());
+    Ok(Object::Referral(Referral { address: address::read(at)?, nqn }))
 }

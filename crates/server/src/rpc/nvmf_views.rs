@@ -2,32 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use longbus_api::calls::{GetControllers, GetListeners, GetQpairs, GetReferrals, GetStats};
+use longbus_api::calls::{GetSubsystems, GetTransports};
 use longbus_target::{ControllerStatus, MAX_NAMESPACES, SubsystemStatus};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::{Value, json};
 
-use super::Method::Call;
+use super::address::address_json;
 use super::bdev_views::TICK_RATE;
 use super::keyring::with_key_names;
 use super::nvmf::TRANSPORT_SETTINGS;
 use super::paths::ana_states_json;
-use super::{Method, Params};
+use super::method::{Codes, Method};
 use crate::error::Error;
 use crate::model::{Key, Model, Namespace, Referral};
-use crate::params::{address_json, compact};
+use crate::params::compact;
 use crate::server::Server;
 use crate::value::Hex;
 
-pub const METHODS: &[(&str, Method)] = &[
-    ("nvmf_get_transports", Call(get_transports)),
-    ("nvmf_get_subsystems", Call(get_subsystems)),
-    ("nvmf_get_stats", Call(get_stats)),
-    ("nvmf_subsystem_get_listeners", Call(get_listeners)),
-    ("nvmf_subsystem_get_controllers", Call(get_controllers)),
-    ("nvmf_subsystem_get_qpairs", Call(get_qpairs)),
-    ("nvmf_discovery_get_referrals", Call(get_referrals)),
-];
+pub fn methods() -> Vec<Method> {
+    vec![Method::query(get_transports).with_codes(Codes::Lookup), Method::query(get_subsystems).with_codes(Codes::Lookup), Method::query(get_stats), Method::query(get_listeners), Method::query(get_controllers), Method::query(get_qpairs), Method::query(get_referrals)]
+}
 
 /// A transport's settings under SPDK's names.
 pub fn transport_json(name: &str, settings: &Value) -> Value {
@@ -39,10 +35,9 @@ pub fn transport_json(name: &str, settings: &Value) -> Value {
     object
 }
 
-fn get_transports(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let wanted: Option<String> = params.optional("trtype")?;
+fn get_transports(server: &Server, call: GetTransports) -> Result<Value, Error> {
     let mut transports = server.effects().target.transports();
-    if let Some(wanted) = wanted {
+    if let Some(wanted) = call.trtype {
         transports.retain(|(name, _)| name.eq_ignore_ascii_case(&wanted));
         transports.first().ok_or_else(|| Error::not_found(Key::Transport(wanted)))?;
     }
@@ -64,8 +59,8 @@ fn get_transports(server: &Server, params: &mut Params) -> Result<Value, Error> 
     Ok(transports.iter().map(describe).collect())
 }
 
-fn get_subsystems(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let statuses = match params.optional::<String>("nqn")? {
+fn get_subsystems(server: &Server, call: GetSubsystems) -> Result<Value, Error> {
+    let statuses = match call.nqn {
         Some(nqn) => vec![server.effects().target.subsystem_status(&nqn)?],
         None => all_subsystems(server)?,
     };
@@ -138,12 +133,12 @@ fn listen_addresses(server: &Server, nqn: &str) -> Vec<Value> {
     asked.iter().map(|address| address_json(&server.effects().ports.bound(address))).collect()
 }
 
-fn named(server: &Server, params: &mut Params) -> Result<SubsystemStatus, Error> {
-    Ok(server.effects().target.subsystem_status(&params.required::<String>("nqn")?)?)
+fn named(server: &Server, nqn: &str) -> Result<SubsystemStatus, Error> {
+    Ok(server.effects().target.subsystem_status(nqn)?)
 }
 
-fn get_listeners(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let (nqn, current) = (named(server, params)?.nqn, server.current());
+fn get_listeners(server: &Server, call: GetListeners) -> Result<Value, Error> {
+    let (nqn, current) = (named(server, &call.nqn)?.nqn, server.current());
     let listeners = current.model.listeners(&nqn).into_iter();
     let states = listeners.map(|one| (one.address.clone(), ana_states_json(&current.model, one)));
     let states: Vec<_> = states.collect();
@@ -155,8 +150,8 @@ fn get_listeners(server: &Server, params: &mut Params) -> Result<Value, Error> {
     Ok(states.into_iter().map(describe).collect())
 }
 
-fn get_controllers(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let status = named(server, params)?;
+fn get_controllers(server: &Server, call: GetControllers) -> Result<Value, Error> {
+    let status = named(server, &call.nqn)?;
     let describe = |controller: &ControllerStatus| {
         json!({
             "cntlid": controller.id,
@@ -169,9 +164,9 @@ fn get_controllers(server: &Server, params: &mut Params) -> Result<Value, Error>
     Ok(status.controllers.iter().map(describe).collect())
 }
 
-fn get_qpairs(server: &Server, params: &mut Params) -> Result<Value, Error> {
+fn get_qpairs(server: &Server, call: GetQpairs) -> Result<Value, Error> {
     let mut queues = Vec::new();
-    for controller in named(server, params)?.controllers {
+    for controller in named(server, &call.nqn)?.controllers {
         queues.extend(controller.queues.iter().map(|queue| {
             json!({
                 "cntlid": controller.id,
@@ -191,7 +186,7 @@ fn group_name(group: usize) -> String {
     format!("nvmf_tgt_poll_group_{group:03}")
 }
 
-fn get_stats(server: &Server, _: &mut Params) -> Result<Value, Error> {
+fn get_stats(server: &Server, _: GetStats) -> Result<Value, Error> {
     let target = &server.effects().target;
     let trtype = |(name, _): (String, _)| json!({ "trtype": name.to_ascii_uppercase() });
     let transports: Vec<_> = target.transports().into_iter().map(trtype).collect();
@@ -221,6 +216,6 @@ pub fn referral_json(Referral { address, nqn }: &Referral) -> Value {
     json!({ "address": address_json(address), "secure_channel": false, "subnqn": nqn })
 }
 
-fn get_referrals(server: &Server, _: &mut Params) -> Result<Value, Error> {
+fn get_referrals(server: &Server, _: GetReferrals) -> Result<Value, Error> {
     Ok(server.current().model.referrals().map(referral_json).collect())
 }

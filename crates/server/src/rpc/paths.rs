@@ -1,70 +1,42 @@
 //! Methods that change how a host reaches a namespace: ANA states, and who sees it.
 
-use longbus_wire::Address;
+use longbus_api::Call;
+use longbus_api::calls::{HideNamespace, SetAnaState, ShowNamespace};
 use serde_json::{Value, json};
 
-use super::Method::{Call, Change};
-use super::{Method, Params};
-use crate::current::Current;
+use super::address::{self, address_json};
+use super::method::{Method, Scope};
 use crate::error::Error;
 use crate::model::ana::{Ana, State};
 use crate::model::{Command, Key, Listener, Model, Object};
-use crate::params::address_json;
-use crate::server::Server;
 
-pub const SET_ANA_STATE: &str = "nvmf_subsystem_listener_set_ana_state";
-
-pub const METHODS: &[(&str, Method)] = &[
-    (SET_ANA_STATE, Call(set_ana_state)),
-    ("nvmf_ns_add_host", Change(|current, params| show(current, params, true))),
-    ("nvmf_ns_remove_host", Change(|current, params| show(current, params, false))),
-];
-
-/// The parameters of [`SET_ANA_STATE`].
-pub struct AnaChange {
-    nqn: String,
-    address: Address,
-    /// Without one, it is for all.
-    group: Option<u32>,
-    state: State,
+pub fn methods() -> Vec<Method> {
+    vec![
+        Method::change(set_ana_state),
+        Method::change(|scope, ShowNamespace { nqn, nsid, host }| show(scope, Key::Namespace(nqn, nsid), host, true)),
+        Method::change(|scope, HideNamespace { nqn, nsid, host }| show(scope, Key::Namespace(nqn, nsid), host, false)),
+    ]
 }
 
-impl AnaChange {
-    pub fn read(params: &mut Params) -> Result<Self, Error> {
-        let change = Self {
-            nqn: params.required("nqn")?,
-            address: params.address("listen_address")?,
-            group: params.optional("anagrpid")?.filter(|group| *group != 0),
-            state: params.required("ana_state")?,
-        };
-        params.finish().map(|_| change)
+pub fn ana_state(name: String) -> Result<State, Error> {
+    State::try_from(name).map_err(|cause| Error::invalid(cause).at("ana_state"))
+}
+
+fn set_ana_state(scope: &Scope<'_>, call: SetAnaState) -> Result<Command, Error> {
+    let state = ana_state(call.ana_state)?;
+    scope.model.expect_ana(&call.nqn)?;
+    let key = scope.listener(call.nqn, address::read(&call.listen_address)?);
+    let Some(Object::Listener(mut listener)) = scope.model.get(&key).cloned() else {
+        return Err(Error::not_found(key));
+    };
+    match call.anagrpid.filter(|group| *group != 0) {
+        Some(group) => drop(listener.ana.groups.insert(group, state)),
+        None => listener.ana = Ana { state, ..Ana::default() },
     }
-
-    pub fn command(&self, model: &Model) -> Result<Command, Error> {
-        model.expect_ana(&self.nqn)?;
-        let key = Key::Listener(self.address.clone(), self.nqn.clone());
-        let Some(Object::Listener(mut listener)) = model.get(&key).cloned() else {
-            return Err(Error::not_found(key));
-        };
-        match self.group {
-            Some(group) => drop(listener.ana.groups.insert(group, self.state)),
-            None => listener.ana = Ana { state: self.state, ..Ana::default() },
-        }
-        Ok(Command::Change(Object::Listener(listener)))
-    }
+    Ok(Command::Change(Object::Listener(listener)))
 }
 
-/// A listener that asked for port 0 is named by the port that it got.
-fn set_ana_state(server: &Server, params: &mut Params) -> Result<Value, Error> {
-    let mut change = AnaChange::read(params)?;
-    change.address = server.effects().ports.asked(&change.address);
-    server.execute(|current| change.command(&current.model))?;
-    Ok(true.into())
-}
-
-fn show(current: &Current, params: &mut Params, visible: bool) -> Result<Command, Error> {
-    let key = Key::Namespace(params.required("nqn")?, params.required("nsid")?);
-    let host: String = params.required("host")?;
+fn show(current: &Scope<'_>, key: Key, host: String, visible: bool) -> Result<Command, Error> {
     let Some(Object::Namespace(mut namespace)) = current.model.get(&key).cloned() else {
         return Err(Error::not_found(key));
     };
@@ -86,7 +58,7 @@ pub fn calls(object: &Object) -> Vec<(String, Value)> {
         Object::Namespace(one) => {
             let params = |host| json!({ "nqn": one.subsystem, "nsid": one.nsid, "host": host });
             let hosts = one.hosts.iter().flatten();
-            hosts.map(|host| ("nvmf_ns_add_host".to_owned(), params(host))).collect()
+            hosts.map(|host| (ShowNamespace::METHOD.to_owned(), params(host))).collect()
         }
         Object::Listener(Listener { subsystem, address, ana, .. }) => {
             let params = |group, state| {
@@ -98,7 +70,7 @@ pub fn calls(object: &Object) -> Vec<(String, Value)> {
                 })
             };
             let groups = ana.groups.iter();
-            groups.map(|(group, state)| (SET_ANA_STATE.to_owned(), params(group, state))).collect()
+            groups.map(|(group, state)| (SetAnaState::METHOD.to_owned(), params(group, state))).collect()
         }
         _ => Vec::new(),
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use longbus_api::{Caller, Role};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::Mode;
 use rustix::io::retry_on_intr;
@@ -119,6 +120,7 @@ fn accept(listener: &UnixListener, server: &Arc<Server>, clients: &Arc<()>) -> i
 
 /// Requests have no framing: each ends where its JSON does.
 fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
+    let caller = Caller::new("the control socket", Role::Owner);
     let mut reader = BufReader::new(stream).take(0);
     let error = loop {
         reader.set_limit(MAX_REQUEST_BYTES);
@@ -126,7 +128,7 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
             None => return Ok(()),
             Some(Ok(request)) => {
                 drop(server.succession.enter());
-                let sent = answer(server, request).map_or(Ok(()), |reply| send(stream, &reply));
+                let sent = answer(server, &caller, request).map_or(Ok(()), |reply| send(stream, &reply));
                 server.succession.exit_if_replaced();
                 sent?;
             }

@@ -1,42 +1,32 @@
 //! Methods that tune parts of SPDK which have no counterpart here. Its saved files hold them.
 
-use super::Method::{Change, Tuning};
-use super::{Method, Params, keyring};
-use crate::current::Current;
+use longbus_api::calls::SetConfig;
+
+use super::keyring;
+use super::method::{Method, Scope};
 use crate::error::Error;
 use crate::model::{Command, Discovery, Match, Object};
 
-const IGNORE: Method = Tuning(|_| Ok(()));
+const IGNORED: &[&str] = &["accel_set_options", "bdev_iscsi_set_options", "bdev_nvme_set_options", "bdev_raid_set_options", "bdev_set_options", "bdev_wait_for_examine", "framework_set_scheduler", "fsdev_set_opts", "iobuf_set_options", "iscsi_set_options", "nvmf_set_crdt", "nvmf_set_max_subsystems", "sock_impl_set_options"];
 
-pub const METHODS: &[(&str, Method)] = &[
-    ("accel_set_options", IGNORE),
-    ("bdev_iscsi_set_options", IGNORE),
-    ("bdev_nvme_set_hotplug", Tuning(|params| params.unsupported(&["enable"]))),
-    ("bdev_nvme_set_options", IGNORE),
-    ("bdev_raid_set_options", IGNORE),
-    ("bdev_set_options", IGNORE),
-    ("bdev_wait_for_examine", IGNORE),
-    ("framework_set_scheduler", IGNORE),
-    ("fsdev_set_opts", IGNORE),
-    ("iobuf_set_options", IGNORE),
-    ("iscsi_set_options", IGNORE),
-    ("nvmf_set_config", Change(set_config)),
-    ("nvmf_set_crdt", IGNORE),
-    ("nvmf_set_max_subsystems", IGNORE),
-    ("sock_impl_set_options", IGNORE),
-    ("sock_set_default_impl", Tuning(|params| params.only("impl_name", |name| name != "ssl"))),
-];
+pub fn methods() -> Vec<Method> {
+    let mut methods: Vec<_> = IGNORED.iter().map(|name| Method::ignored(name)).collect();
+    methods.extend([
+        Method::ignored("bdev_nvme_set_hotplug").besides(|params| params.unsupported(&["enable"])),
+        Method::ignored("sock_set_default_impl").besides(|params| params.only("impl_name", |name| name != "ssl")),
+        Method::change(set_config).besides(|params| {
+            params.tuning(&["poll_groups_mask", "acceptor_poll_rate"]);
+            params.unsupported(&["admin_cmd_passthru"])?;
+            params.only("dup_host_policy", |policy| policy == "allow")
+        }),
+    ]);
+    methods
+}
 
-fn set_config(current: &Current, params: &mut Params) -> Result<Command, Error> {
-    params.unsupported(&["admin_cmd_passthru"])?;
-    let filter: Option<String> = params.optional("discovery_filter")?;
-    let filters =
-        params.optional::<Vec<String>>("discovery_filters")?.or(filter.map(|it| vec![it]));
+fn set_config(scope: &Scope<'_>, mut call: SetConfig) -> Result<Command, Error> {
+    let filters = call.discovery_filters.take().or(call.discovery_filter.take().map(|it| vec![it]));
     let discovery = filters.as_deref().map(discovery).transpose()?;
-    params.only("dup_host_policy", |policy| policy == "allow")?;
-    params.tuning(&["poll_groups_mask", "acceptor_poll_rate"]);
-    let policy = keyring::policy(&current.model, params)?;
-    Ok(Command::Set(discovery.into_iter().chain([policy]).collect()))
+    Ok(Command::Set(discovery.into_iter().chain([keyring::policy(&scope.model, call)]).collect()))
 }
 
 /// Each filter is `match_any`, or some of `transport`, `address` and `svcid` with commas between.
