@@ -83,7 +83,12 @@ impl Client {
         Ok(reply)
     }
 
-    fn ask<R: DeserializeOwned>(&self, method: &str, call: &impl Serialize, timeout: Duration) -> Result<(R, UnixStream), Error> {
+    fn ask<R: DeserializeOwned>(
+        &self,
+        method: &str,
+        call: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<(R, UnixStream), Error> {
         let unanswered = |cause| Error::Unanswered { socket: self.socket.clone(), cause };
         let params = serde_json::to_value(call).map_err(|error| unanswered(error.to_string()))?;
         let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });

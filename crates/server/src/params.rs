@@ -47,7 +47,10 @@ impl Params {
 
     /// Whether a parameter is this word, in any letter case. It is left to be taken.
     pub fn is(&self, name: &str, word: &str) -> bool {
-        self.values.get(name).and_then(Value::as_str).is_some_and(|it| it.eq_ignore_ascii_case(word))
+        self.values
+            .get(name)
+            .and_then(Value::as_str)
+            .is_some_and(|it| it.eq_ignore_ascii_case(word))
     }
 
     /// Takes the parameters that are the fields of a struct.
@@ -113,7 +116,9 @@ impl<'de> Deserializer<'de> for Fields<'_> {
         visitor: V,
     ) -> Result<V::Value, Self::Error> {
         self.0.known.extend(fields);
-        let given = fields.iter().filter_map(|&name| Some((name, Named(name, self.0.values.remove(name)?))));
+        let given = fields
+            .iter()
+            .filter_map(|&name| Some((name, Named(name, self.0.values.remove(name)?))));
         visitor.visit_map(MapDeserializer::new(given))
     }
 
@@ -135,7 +140,9 @@ impl<'de> Deserializer<'de> for Named {
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {
         let Self(name, value) = self;
-        value.deserialize_any(visitor).map_err(|it| de::Error::custom(format!("parameter {name:?}: {it}")))
+        value
+            .deserialize_any(visitor)
+            .map_err(|it| de::Error::custom(format!("parameter {name:?}: {it}")))
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Self::Error> {

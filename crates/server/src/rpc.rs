@@ -56,7 +56,8 @@ pub fn method(name: &str) -> Option<&'static Method> {
 pub fn answer(server: &Server, caller: &Caller, request: Value) -> Option<Value> {
     match request {
         Value::Array(batch) if !batch.is_empty() => {
-            let replies: Vec<_> = batch.into_iter().filter_map(|one| single(server, caller, one)).collect();
+            let replies: Vec<_> =
+                batch.into_iter().filter_map(|one| single(server, caller, one)).collect();
             (!replies.is_empty()).then(|| replies.into())
         }
         request => single(server, caller, request),
@@ -107,8 +108,9 @@ fn call(
         tracing::warn!("refused {name} for {who:?}, whose role is {}", caller.role);
         return Err((NOT_PERMITTED, format!("{name} needs the role {role}, not {}", caller.role)));
     }
-    let (reply, ignored) =
-        method.call(server, values).map_err(|error| (method.code(error.kind), error.to_string()))?;
+    let (reply, ignored) = method
+        .call(server, values)
+        .map_err(|error| (method.code(error.kind), error.to_string()))?;
     if !ignored.is_empty() {
         tracing::info!("{name} by {who:?}: ignored, having no effect here: {}", ignored.join(", "));
     }

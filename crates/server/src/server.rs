@@ -64,7 +64,10 @@ impl Server {
 
     /// Carries out the command that `make` makes, and returns its key once it is durable and in
     /// force. If it fails, nothing has changed. `make` runs again after any wait.
-    pub fn execute(&self, mut make: impl FnMut(&Current) -> Result<Command, Error>) -> Result<Key, Error> {
+    pub fn execute(
+        &self,
+        mut make: impl FnMut(&Current) -> Result<Command, Error>,
+    ) -> Result<Key, Error> {
         let steps = |current: &Current| current.model.steps(make(current)?);
         let plan = self.plan(Circumstances::default(), steps)?.whole()?;
         let (key, record) = (plan.steps()[0].key.clone(), plan.record());

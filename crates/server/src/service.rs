@@ -114,9 +114,15 @@ impl Service {
         notify(NotifyState::Ready);
     }
 
-    /// What is served, to whom, and how much.
-    pub fn snapshot(&self) -> Snapshot {
-        snapshot::of(&self.server)
+    /// Makes a call, with the role of an administrator.
+    pub fn call<C: Call>(&self, call: &C) -> Result<C::Reply> {
+        let request = json!({ "id": 1, "method": C::METHOD, "params": serde_json::to_value(call)? });
+        let caller = Caller::new("the program", Role::Admin);
+        let mut reply = self.answer(&caller, request).unwrap_or_default();
+        if let Some(message) = reply["error"]["message"].as_str() {
+            bail!("{message}");
+        }
+        Ok(serde_json::from_value(reply["result"].take())?)
     }
 
     /// Answers a JSON-RPC request or batch, as the control socket would. Notifications get nothing.

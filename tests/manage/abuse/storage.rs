@@ -131,7 +131,7 @@ fn a_full_file_system_fails_writes_and_changes_until_there_is_room() {
     }
     let _mount = Undo(folder, "umount --lazy state");
     resize(&folder.join("state/one.img"), 8 << 20);
-    let server = serve_file(folder, &toml(&["state/one.img"]));
+    let server = serve_file(folder, &toml(&["state/one.img", "null:1M"]));
     let mut controller = server.connect();
     let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
     let mut write = |piece| queue.write(&disk, piece * PIECE_BLOCKS, &[7; PIECE]);
@@ -148,6 +148,17 @@ fn a_full_file_system_fails_writes_and_changes_until_there_is_room() {
     let count =
         |server: &Server| server.call("nvmf_get_subsystems", json!({})).as_array().unwrap().len();
     assert_eq!(count(&server), 2 + created);
+
+    // A change that cannot be saved is not in force, even for a moment.
+    for (method, params) in [
+        ("nvmf_subsystem_allow_any_host", json!({ "nqn": NQN, "allow_any_host": false })),
+        ("bdev_null_resize", json!({ "name": format!("{NQN}/2"), "new_size": 2 })),
+        ("nvmf_subsystem_remove_ns", json!({ "nqn": NQN, "nsid": 2 })),
+    ] {
+        let reply = server.send(&json!({ "id": 1, "method": method, "params": params }).to_string());
+        assert!(reply["error"].to_string().contains("nothing was changed"), "{reply}");
+        assert_eq!(controller.namespace(2).unwrap().size_bytes(), 1 << 20);
+    }
 
     run(folder, "mount -o remount,size=16m state");
     write(full_at).unwrap();

@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 use crate::error::Error;
 use crate::params::socket_address;
 
-pub fn read(calls::Address { trtype, traddr, trsvcid, adrfam }: &calls::Address) -> Result<Address, Error> {
+pub fn read(
+    calls::Address { trtype, traddr, trsvcid, adrfam }: &calls::Address,
+) -> Result<Address, Error> {
     let socket = socket_address(traddr, trsvcid.as_deref().unwrap_or("4420"))?;
     match adrfam.as_ref().filter(|given| !given.eq_ignore_ascii_case(family(socket))) {
         Some(given) => Err(Error::invalid(format!(

@@ -21,13 +21,25 @@ pub fn methods() -> Vec<Method> {
     for &module in CLASSES.iter().flat_map(|class| class.modules) {
         let name = |verb| format!("bdev_{}_{verb}", module.name);
         let name_of = |key| if let Key::Disk(name) = key { Some(name) } else { None };
-        methods.push(Method::change_named(name("create"), |scope, it| create(module, scope, it), name_of));
-        methods.push(Method::change_named(name("delete"), |scope, it| delete(module, scope, it), |_| true));
+        methods.push(Method::change_named(
+            name("create"),
+            |scope, it| create(module, scope, it),
+            name_of,
+        ));
+        methods.push(Method::change_named(
+            name("delete"),
+            |scope, it| delete(module, scope, it),
+            |_| true,
+        ));
         if module.rescans {
-            methods.push(Method::action_named(name("rescan"), Role::Admin, |server, it| rescan(module, server, it)));
+            methods.push(Method::action_named(name("rescan"), Role::Admin, |server, it| {
+                rescan(module, server, it)
+            }));
         }
         if module.resizes {
-            methods.push(Method::action_named(name("resize"), Role::Admin, |server, it| resize(module, server, it)));
+            methods.push(Method::action_named(name("resize"), Role::Admin, |server, it| {
+                resize(module, server, it)
+            }));
         }
     }
     methods.into_iter().map(|method| method.with_codes(Codes::Errno)).collect()
@@ -119,7 +131,11 @@ fn delete(module: &Module, current: &Current, params: &mut Params) -> Result<Com
     Ok(Command::Remove(Key::Disk(disk.name.clone())))
 }
 
-fn resize(module: &Module, server: &Server, Resize { name, new_size }: Resize) -> Result<bool, Error> {
+fn resize(
+    module: &Module,
+    server: &Server,
+    Resize { name, new_size }: Resize,
+) -> Result<bool, Error> {
     let is_stated = named(module, &server.current(), &name)?.storage.stated_bytes().is_some();
     let size_bytes = product(new_size, MIB)?;
     if !is_stated {

@@ -1,16 +1,16 @@
 //! The methods behind `save_config` and `load_config`.
 
+use longbus_api::Call;
 use longbus_api::calls::{GetFrameworkConfig, GetFrameworkSubsystems, GetMethods, GetVersion};
 use longbus_api::calls::{StartInit, WaitInit};
-use longbus_api::Call;
 use serde_json::{Value, json};
 
+use super::address::address_json;
 use super::bdev_views::limits_json;
+use super::method::Method;
 use super::nvmf_views::{referral_json, transport_json};
 use super::tuning::filter_text;
 use super::{METHODS, keyring, paths};
-use super::method::Method;
-use super::address::address_json;
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::model::{Model, Object};
@@ -51,7 +51,10 @@ fn subsystems() -> Value {
     ])
 }
 
-fn get_config(server: &Server, GetFrameworkConfig { name, .. }: GetFrameworkConfig) -> Result<Value, Error> {
+fn get_config(
+    server: &Server,
+    GetFrameworkConfig { name, .. }: GetFrameworkConfig,
+) -> Result<Value, Error> {
     if name == "keyring" {
         return Ok(keyring::calls(&server.current().model));
     }

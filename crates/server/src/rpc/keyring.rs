@@ -54,7 +54,10 @@ fn get_keys(server: &Server, _: GetKeys) -> Result<Value, Error> {
 }
 
 /// The keys that a call names for a host: its own, the controller's, and that for TLS.
-pub fn key_files(model: &Model, [own, controller, tls]: [Option<String>; 3]) -> Result<KeyFiles, Error> {
+pub fn key_files(
+    model: &Model,
+    [own, controller, tls]: [Option<String>; 3],
+) -> Result<KeyFiles, Error> {
     let named = |parameter, name: Option<String>| {
         let Some(name) = name else { return Ok(None) };
         refuse_secret(&name).map_err(|error| error.at(parameter))?;

@@ -50,7 +50,10 @@ fn get_config(server: &Server, _: GetConfig) -> Result<String, Error> {
     config::to_toml(&model)
 }
 
-fn reopen_disk(server: &Server, ReopenDisk { name, restored }: ReopenDisk) -> Result<Reopened, Error> {
+fn reopen_disk(
+    server: &Server,
+    ReopenDisk { name, restored }: ReopenDisk,
+) -> Result<Reopened, Error> {
     server.reopen(&name, if restored { Acceptance::Restored } else { Acceptance::AsNew })?;
     let disk = server.effects().disks.get(&name)?;
     Ok(Reopened { name, size_bytes: disk.open.info().size_bytes, uuid: disk.definition.uuid })

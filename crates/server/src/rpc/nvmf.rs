@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use longbus_api::calls::{self, AddHost, AddListener, AddNamespace, AddReferral, AllowAnyHost};
-use longbus_api::calls::{CreateSubsystem, CreateTransport, DeleteSubsystem, PublishMdns, RemoveHost};
+use longbus_api::calls::{
+    CreateSubsystem, CreateTransport, DeleteSubsystem, PublishMdns, RemoveHost,
+};
 use longbus_api::calls::{RemoveListener, RemoveNamespace, RemoveReferral, StopMdns};
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use serde_json::json;
@@ -11,7 +13,9 @@ use serde_json::json;
 use super::method::{Codes, Method, Scope};
 use super::{address, keyring, paths};
 use crate::error::Error;
-use crate::model::{Command, Host, Key, Listener, Namespace, Object, Referral, Subsystem, Transport};
+use crate::model::{
+    Command, Host, Key, Listener, Namespace, Object, Referral, Subsystem, Transport,
+};
 use crate::params::Params;
 use crate::value::{Hex, Settings, absolute};
 
@@ -36,7 +40,9 @@ pub fn methods() -> Vec<Method> {
         Method::change(|_, DeleteSubsystem { nqn }| Ok(Command::Remove(Key::Subsystem(nqn)))),
         Method::change(allow_any_host),
         Method::change_with_reply(add_namespace, nsid_of),
-        Method::change(|_, RemoveNamespace { nqn, nsid }| Ok(Command::Remove(Key::Namespace(nqn, nsid)))),
+        Method::change(|_, RemoveNamespace { nqn, nsid }| {
+            Ok(Command::Remove(Key::Namespace(nqn, nsid)))
+        }),
         Method::change(add_listener).besides(|params| {
             params.tuning(&["numa_id"]);
             Ok(())
@@ -45,16 +51,21 @@ pub fn methods() -> Vec<Method> {
             Ok(Command::Remove(scope.listener(nqn, address::read(&listen_address)?)))
         }),
         Method::change(add_host).with_codes(Codes::InternalIfFound),
-        Method::change(|_, RemoveHost { nqn, host }| Ok(Command::Remove(Key::Host(nqn, host)))).besides(|params| {
-            params.tuning(&["timeout_ms"]);
-            Ok(())
-        }),
-        Method::change(|_, AddReferral { address, subnqn }| referral(&address, subnqn).map(Command::Add))
-            .with_codes(Codes::Internal)
-            .besides(plain_referral),
-        Method::change(|_, RemoveReferral { address, subnqn }| Ok(Command::Remove(referral(&address, subnqn)?.key())))
-            .with_codes(Codes::Internal)
-            .besides(plain_referral),
+        Method::change(|_, RemoveHost { nqn, host }| Ok(Command::Remove(Key::Host(nqn, host))))
+            .besides(|params| {
+                params.tuning(&["timeout_ms"]);
+                Ok(())
+            }),
+        Method::change(|_, AddReferral { address, subnqn }| {
+            referral(&address, subnqn).map(Command::Add)
+        })
+        .with_codes(Codes::Internal)
+        .besides(plain_referral),
+        Method::change(|_, RemoveReferral { address, subnqn }| {
+            Ok(Command::Remove(referral(&address, subnqn)?.key()))
+        })
+        .with_codes(Codes::Internal)
+        .besides(plain_referral),
         Method::change(|_, PublishMdns {}| Ok(Command::Add(Object::Mdns))),
         Method::change(|_, StopMdns {}| Ok(Command::Remove(Key::Mdns))),
     ]
@@ -107,7 +118,8 @@ fn create_transport(_: &Scope<'_>, call: CreateTransport) -> Result<Command, Err
     if let Some(all) = call.max_qpairs_per_ctrlr {
         settings.insert("io_queues".into(), all.saturating_sub(1).into());
     }
-    for (_, theirs, ours) in TRANSPORT_SETTINGS.iter().filter(|(transport, ..)| *transport == name) {
+    for (_, theirs, ours) in TRANSPORT_SETTINGS.iter().filter(|(transport, ..)| *transport == name)
+    {
         let value = Some(given[theirs].take()).filter(|value| !value.is_null());
         settings.extend(value.map(|value| ((*ours).to_owned(), value)));
     }
@@ -134,12 +146,18 @@ fn create_subsystem(_: &Scope<'_>, call: CreateSubsystem) -> Result<Command, Err
     })))
 }
 
-fn allow_any_host(scope: &Scope<'_>, AllowAnyHost { nqn, allow_any_host }: AllowAnyHost) -> Result<Command, Error> {
+fn allow_any_host(
+    scope: &Scope<'_>,
+    AllowAnyHost { nqn, allow_any_host }: AllowAnyHost,
+) -> Result<Command, Error> {
     let old = scope.model.subsystem(&nqn)?.clone();
     Ok(Command::Change(Object::Subsystem(Subsystem { allow_any_host, ..old })))
 }
 
-fn add_namespace(scope: &Scope<'_>, AddNamespace { nqn, namespace }: AddNamespace) -> Result<Command, Error> {
+fn add_namespace(
+    scope: &Scope<'_>,
+    AddNamespace { nqn, namespace }: AddNamespace,
+) -> Result<Command, Error> {
     let disk = scope.model.disk_or_alias(&namespace.bdev_name)?;
     let is_free = |nsid: &u32| scope.is_free(&Key::Namespace(nqn.clone(), *nsid));
     let nsid = namespace.nsid.filter(|nsid| *nsid != 0).or_else(|| (1..).find(is_free));
@@ -161,7 +179,10 @@ fn add_namespace(scope: &Scope<'_>, AddNamespace { nqn, namespace }: AddNamespac
 }
 
 /// SPDK takes zeros for "not given". Only the word `none` asks for no identifier.
-fn identifier<const BYTES: usize>(name: &str, text: Option<String>) -> Result<Option<Hex<BYTES>>, Error> {
+fn identifier<const BYTES: usize>(
+    name: &str,
+    text: Option<String>,
+) -> Result<Option<Hex<BYTES>>, Error> {
     let Some(text) = text else { return Ok(None) };
     let id: Hex<BYTES> = text.parse().map_err(|cause| Error::invalid(cause).at(name))?;
     Ok(id.nonzero().or(text.eq_ignore_ascii_case("none").then_some(id)))
@@ -172,7 +193,9 @@ fn add_listener(_: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
         Some("ssl") => true,
         None | Some("posix" | "uring") => call.secure_channel == Some(true),
         Some(other) => {
-            return Err(Error::invalid(format!("sock_impl {other:?} is not supported; leave it out")));
+            return Err(Error::invalid(format!(
+                "sock_impl {other:?} is not supported; leave it out"
+            )));
         }
     };
     let mut listener = Listener::new(&call.nqn, address::read(&call.listen_address)?);
@@ -182,7 +205,8 @@ fn add_listener(_: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
 }
 
 fn add_host(scope: &Scope<'_>, call: AddHost) -> Result<Command, Error> {
-    let keys = keyring::key_files(&scope.model, [call.dhchap_key, call.dhchap_ctrlr_key, call.psk])?;
+    let keys =
+        keyring::key_files(&scope.model, [call.dhchap_key, call.dhchap_ctrlr_key, call.psk])?;
     Ok(Command::Add(Object::Host(Host { subsystem: call.nqn, nqn: call.host, keys })))
 }
 

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use super::address::address_json;
 use super::bdev_views::TICK_RATE;
 use super::keyring::with_key_names;
+use super::method::{Codes, Method};
 use super::nvmf::TRANSPORT_SETTINGS;
 use super::paths::ana_states_json;
-use super::method::{Codes, Method};
 use crate::error::Error;
 use crate::model::{Key, Model, Namespace, Referral};
 use crate::params::compact;
@@ -22,7 +22,15 @@ use crate::server::Server;
 use crate::value::Hex;
 
 pub fn methods() -> Vec<Method> {
-    vec![Method::query(get_transports).with_codes(Codes::Lookup), Method::query(get_subsystems).with_codes(Codes::Lookup), Method::query(get_stats), Method::query(get_listeners), Method::query(get_controllers), Method::query(get_qpairs), Method::query(get_referrals)]
+    vec![
+        Method::query(get_transports).with_codes(Codes::Lookup),
+        Method::query(get_subsystems).with_codes(Codes::Lookup),
+        Method::query(get_stats),
+        Method::query(get_listeners),
+        Method::query(get_controllers),
+        Method::query(get_qpairs),
+        Method::query(get_referrals),
+    ]
 }
 
 /// A transport's settings under SPDK's names.

@@ -13,8 +13,12 @@ use crate::model::{Command, Key, Listener, Model, Object};
 pub fn methods() -> Vec<Method> {
     vec![
         Method::change(set_ana_state),
-        Method::change(|scope, ShowNamespace { nqn, nsid, host }| show(scope, Key::Namespace(nqn, nsid), host, true)),
-        Method::change(|scope, HideNamespace { nqn, nsid, host }| show(scope, Key::Namespace(nqn, nsid), host, false)),
+        Method::change(|scope, ShowNamespace { nqn, nsid, host }| {
+            show(scope, Key::Namespace(nqn, nsid), host, true)
+        }),
+        Method::change(|scope, HideNamespace { nqn, nsid, host }| {
+            show(scope, Key::Namespace(nqn, nsid), host, false)
+        }),
     ]
 }
 
@@ -70,7 +74,9 @@ pub fn calls(object: &Object) -> Vec<(String, Value)> {
                 })
             };
             let groups = ana.groups.iter();
-            groups.map(|(group, state)| (SetAnaState::METHOD.to_owned(), params(group, state))).collect()
+            groups
+                .map(|(group, state)| (SetAnaState::METHOD.to_owned(), params(group, state)))
+                .collect()
         }
         _ => Vec::new(),
     }

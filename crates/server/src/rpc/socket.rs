@@ -128,7 +128,8 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
             None => return Ok(()),
             Some(Ok(request)) => {
                 drop(server.succession.enter());
-                let sent = answer(server, &caller, request).map_or(Ok(()), |reply| send(stream, &reply));
+                let sent =
+                    answer(server, &caller, request).map_or(Ok(()), |reply| send(stream, &reply));
                 server.succession.exit_if_replaced();
                 sent?;
             }

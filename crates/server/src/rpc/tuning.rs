@@ -7,13 +7,28 @@ use super::method::{Method, Scope};
 use crate::error::Error;
 use crate::model::{Command, Discovery, Match, Object};
 
-const IGNORED: &[&str] = &["accel_set_options", "bdev_iscsi_set_options", "bdev_nvme_set_options", "bdev_raid_set_options", "bdev_set_options", "bdev_wait_for_examine", "framework_set_scheduler", "fsdev_set_opts", "iobuf_set_options", "iscsi_set_options", "nvmf_set_crdt", "nvmf_set_max_subsystems", "sock_impl_set_options"];
+const IGNORED: &[&str] = &[
+    "accel_set_options",
+    "bdev_iscsi_set_options",
+    "bdev_nvme_set_options",
+    "bdev_raid_set_options",
+    "bdev_set_options",
+    "bdev_wait_for_examine",
+    "framework_set_scheduler",
+    "fsdev_set_opts",
+    "iobuf_set_options",
+    "iscsi_set_options",
+    "nvmf_set_crdt",
+    "nvmf_set_max_subsystems",
+    "sock_impl_set_options",
+];
 
 pub fn methods() -> Vec<Method> {
     let mut methods: Vec<_> = IGNORED.iter().map(|name| Method::ignored(name)).collect();
     methods.extend([
         Method::ignored("bdev_nvme_set_hotplug").besides(|params| params.unsupported(&["enable"])),
-        Method::ignored("sock_set_default_impl").besides(|params| params.only("impl_name", |name| name != "ssl")),
+        Method::ignored("sock_set_default_impl")
+            .besides(|params| params.only("impl_name", |name| name != "ssl")),
         Method::change(set_config).besides(|params| {
             params.tuning(&["poll_groups_mask", "acceptor_poll_rate"]);
             params.unsupported(&["admin_cmd_passthru"])?;
