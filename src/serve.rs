@@ -87,6 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGUSR1]).context("cannot catch signals")?;
     raise_descriptor_limit();
     let service = Arc::new(Service::start(&args.settings())?);
+    signal_hook::flag::register(SIGHUP, service.reload_flag()).context("cannot catch signals")?;
     if !service.has_taken_over() {
         // The disks are served whether or not anybody reads this.
         let _ = writeln!(io::stdout(), "{}", service.banner(args.json));
@@ -108,12 +109,15 @@ pub fn run(args: &Args) -> Result<()> {
 
     let first = signals.forever().next();
     // A disk that never answers would hold the flush up for ever, so a second signal ends it.
-    thread::spawn(move || {
+    let second = move || {
         // SIGUSR1 is how a process that was replaced passes a stop on. It does not count.
         first.into_iter().chain(signals.forever()).filter(|&signal| signal != SIGUSR1).nth(1);
         eprintln!("longbus: stopped before the disks were flushed");
         std::process::exit(1);
-    });
+    };
+    if let Err(error) = thread::Builder::new().name("longbus-signals".into()).spawn(second) {
+        tracing::warn!("a second signal will not end the wait for the disks: {error}");
+    }
     service.stop()
 }
 

@@ -56,9 +56,9 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn line(Reopened { name, size_bytes, uuid }: &Reopened) -> String {
-    format!(
-        "{} is open, with {size_bytes} bytes and UUID {}\n",
-        printable(name),
-        uuid.unwrap_or_default()
-    )
+    let name = printable(name);
+    match uuid {
+        Some(uuid) => format!("{name} is open, with {size_bytes} bytes and UUID {uuid}\n"),
+        None => format!("{name} is accepted as it is; make its disk again\n"),
+    }
 }

@@ -117,6 +117,80 @@ fn a_whole_server_moves_with_one_command() {
     let server = serve_file(new.path(), &text);
     server.command("reopen --all --restored");
     assert_eq!((server.contents(), server.uuid(1)), (vec![(1, 7)], uuid));
+    // The copy does not give that UUID by itself.
+    server.edit(&toml(&[]), "was removed");
+    server.edit(&text, "was added");
+    assert_eq!(server.uuid(1), uuid);
+}
+
+#[test]
+fn disks_that_swap_paths_keep_their_numbers_and_identifiers() {
+    for (state, stated) in
+        [(" --state-dir state", false), (" --state-dir state", true), ("", false)]
+    {
+        let folder = tempdir().unwrap();
+        let folder = folder.path();
+        put_all(folder, &[("a.img", 1), ("b.img", 2)]);
+        let link = |[first, second]: [&str; 2]| {
+            run(folder, &format!("ln -sf {first} sdb"));
+            run(folder, &format!("ln -sf {second} sdc"));
+        };
+        let start = |disks: [&str; 2], keys: &str| {
+            let nsid = |nsid| if stated { format!("nsid = {nsid}") } else { String::new() };
+            let [first, second] =
+                [0, 1].map(|at| format!("{}\"\n{keys}\n{}#", disks[at], nsid(at + 1)));
+            fs::write(folder.join("file"), toml(&[&first, &second])).unwrap();
+            Server::start(folder, &format!("--config file{state}"))
+        };
+        let seen = |server: &Server| {
+            (server.contents(), [1, 2].map(|nsid| server.connect().namespace(nsid).unwrap()))
+        };
+        link(["a.img", "b.img"]);
+        let before = seen(&start(["sdb", "sdc"], "block_size = 4096"));
+        link(["b.img", "a.img"]);
+        let server = start(["sdb", "sdc"], "");
+        if stated {
+            let reopen =
+                longbus(folder, "reopen --all --restored --control control").output().unwrap();
+            assert!(String::from_utf8_lossy(&reopen.stderr).contains("now holds disk"));
+            assert_eq!(server.contents(), []);
+        } else {
+            assert_eq!(seen(&server), before, "{state}");
+        }
+        drop(server);
+        assert_eq!(seen(&start(["a.img", "b.img"], "")), before, "{state} {stated}");
+    }
+}
+
+#[test]
+fn a_restored_export_keeps_its_default_name() {
+    let folder = tempdir().unwrap();
+    let start = || Server::start(folder.path(), "one.img --listen tcp://127.0.0.1:0");
+    let name = |server: &Server| server.call("nvmf_get_subsystems", json!({}))[1]["nqn"].take();
+    put(folder.path(), "one.img", 1);
+    let server = start();
+    let before = name(&server);
+    put(folder.path(), "one.img", 2);
+    server.command("reopen --restored export1");
+    drop(server);
+    assert_eq!(name(&start()), before);
+}
+
+#[test]
+fn a_loss_that_keeps_a_call_from_making_a_disk_is_accepted_by_its_path() {
+    let folder = tempdir().unwrap();
+    let start = || Server::start(folder.path(), "null:1M --listen tcp://127.0.0.1:0");
+    let disk = json!({ "name": "d", "filename": "one.img" });
+    put(folder.path(), "one.img", 1);
+    start().call("bdev_aio_create", disk.clone());
+    resize(&folder.path().join("one.img"), 4096);
+    let server = start();
+    let refused =
+        server.send(&json!({ "id": 1, "method": "bdev_aio_create", "params": disk }).to_string());
+    server.command(
+        refused["error"]["message"].as_str().unwrap().split_once("run: longbus ").unwrap().1,
+    );
+    server.call("bdev_aio_create", disk);
 }
 
 #[test]
@@ -193,8 +267,11 @@ fn the_file_makes_room_for_what_calls_made_or_adopts_it() {
     let all = [(1, 1), (2, 2), (3, 3)];
     assert_eq!(serve_file(folder, &toml(&["1.img", "3.img"])).contents(), all);
 
-    for clash in ["nsid = 2", "nsid = 3", "name = 'called'"] {
-        let server = serve_file(folder, &(toml(&["1.img", "3.img", "4.img"]) + clash));
+    let twice = "[[subsystem]]\nnqn = 'nqn.a'\nnamespace = [{ disk = 'called' }]";
+    let clashes = ["nsid = 2", "nsid = 3", "name = 'called'"]
+        .map(|it| toml(&["1.img", "3.img", "4.img"]) + it);
+    for clash in clashes.into_iter().chain([toml(&["1.img", "3.img"]) + twice]) {
+        let server = serve_file(folder, &clash);
         assert_eq!(server.contents(), all, "{clash}");
         assert!(server.offline().contains("the declared namespace"), "{}", server.offline());
         server.edit(&toml(&["1.img", "3.img"]), "reloaded");

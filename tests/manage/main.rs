@@ -240,6 +240,10 @@ fn bad_requests_get_spdks_codes_and_a_cause() {
         (r#"{"method":}"#.to_owned(), -32700, "column"),
         ("[".repeat(100_000), -32700, "recursion"),
         (format!("\"{}\"", "a".repeat(5 << 20)), -32600, "too large"),
+        (format!("[{}0]", "0,".repeat(2_000_000)), -32600, "limit is 500000 values"),
+        (format!("[{}0]", r#"{"":0},"#.repeat(500_000)), -32600, "limit is 100000 tables"),
+        (format!("[{}0]", "0,".repeat(60_000)), -32600, "limit is 50000 calls"),
+        (call(&"a".repeat(1 << 20), ""), -32601, "a…a"),
     ] {
         let error = &server.send(&request)["error"];
         assert!(error["code"] == code && error["message"].to_string().contains(cause), "{error}");
@@ -267,6 +271,11 @@ fn every_spelling_of_a_file_reads_alike_and_huge_ones_are_refused() {
     assert!(lower.status.success() && lower == choices(words.map(str::to_uppercase)), "{lower:?}");
     for text in [" ".repeat(17 << 20), format!("a = {}", "[".repeat(100_000))] {
         assert_eq!(config("check", &text).status.code(), Some(1));
+    }
+    let dotted = format!("{}b = 1\n", "a.".repeat(60)).repeat(30_000);
+    for (action, text) in [("check", dotted), ("import", format!("[{}", "[[]],".repeat(3 << 20)))] {
+        let said = String::from_utf8(config(action, &text).stderr).unwrap();
+        assert!(said.contains("the limit is 150000 tables"), "{said}");
     }
 }
 

@@ -52,9 +52,11 @@ fn a_mistyped_path_or_address_is_refused_whole() {
             assert_eq!((server.contents(), &*server.offline()), (vec![(1, 1)], "[]"));
         }
         drop(server);
-        fs::write(folder.path().join("file"), mistyped).unwrap();
-        let start = longbus(folder.path(), "serve --config file --state-dir state").output();
-        assert!(String::from_utf8_lossy(&start.unwrap().stderr).contains("would give way"));
+        let server = serve_file(folder.path(), &mistyped);
+        assert_eq!(server.connect().namespace(1).unwrap(), disk);
+        assert!(server.offline().contains("would give way") && server.contents().len() == 2);
+        server.reload("not reloaded");
+        drop(server);
         assert_eq!(serve_file(folder.path(), &text).connect().namespace(1).unwrap(), disk);
     }
 }
@@ -184,7 +186,8 @@ fn reservations_persist_without_a_state_folder() {
     let server = Server::start(folder.path(), &line);
     assert_eq!([1, 2].map(|nsid| is_fenced(&server, nsid)), [true, false]);
     let kept = fs::read_dir(folder.path().join("xdg/longbus")).unwrap();
-    assert_eq!(kept.count(), 2, "the history of the file, and its reservations");
+    let names = kept.map(|file| file.unwrap().file_name().into_string().unwrap());
+    assert_eq!(names.filter(|name| name.starts_with("reservations")).count(), 1);
 }
 
 #[test]
@@ -208,4 +211,38 @@ fn direct_io_is_the_default_and_the_cache_is_asked_for() {
         ["a", "b", "c", "d", "e", "f"].map(is_direct),
         [true, false, true, false, true, false]
     );
+}
+
+#[test]
+fn a_mistyped_subsystem_does_not_erase_its_memory() {
+    let (folder, text) = (tempdir().unwrap(), toml(&["mem:1M"]));
+    let server = serve_file(folder.path(), &text);
+    let uuid = server.uuid(1);
+    server.edit(&text.replace(":one", ":onw"), "holds would be lost");
+    assert_eq!(server.uuid(1), uuid);
+}
+
+#[test]
+fn a_persistent_reservation_follows_its_disk_to_another_subsystem() {
+    for state in [" --state-dir state", ""] {
+        let folder = tempdir().unwrap();
+        let start = |text: &str| {
+            fs::write(folder.path().join("file"), text).unwrap();
+            Server::start(folder.path(), &format!("--config file{state}"))
+        };
+        put(folder.path(), "one.img", 1);
+        let text = toml(&["one.img"]);
+        let other = text.replace(":one", ":other");
+        let server = start(&other);
+        let address = &addresses(&server, "nqn.2026-12.org.example:other")[0];
+        let mut options = Options::new();
+        options.host_id = Some([1; 16]);
+        let mut holder =
+            Controller::connect(address, "nqn.2026-12.org.example:other", &options).unwrap();
+        let (disk, mut queue) = (holder.namespace(1).unwrap(), holder.io_queue(2).unwrap());
+        queue.reserve(&disk, Reserve::Register { key: 5, persist: Some(true) }).unwrap();
+        queue.reserve(&disk, Reserve::Acquire { key: 5, rtype: 1 }).unwrap();
+        drop(server);
+        assert!(is_fenced(&start(&text), 1), "{state}");
+    }
 }

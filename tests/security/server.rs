@@ -102,8 +102,11 @@ fn the_connect_line_brings_the_keys_without_showing_them() {
     let log = read("log");
     assert!(!log.contains("DHHC-1") && !log.contains("NVMeTLSkey"), "{log}");
     let line = log.lines().find(|line| line.contains("nvme connect")).unwrap();
-    let shown = Command::new("sh").args(["-c", &line.replace("sudo", "echo")]).output().unwrap();
-    let shown = String::from_utf8(shown.stdout).unwrap();
+    let shown = |line: &str| {
+        String::from_utf8(Command::new("sh").args(["-c", line]).output().unwrap().stdout).unwrap()
+    };
+    assert!(!shown(&line.replace("sudo", "echo")).contains("DHHC-1"), "sudo would log the key");
+    let shown = shown(&line.replace("sudo", "").replace("modprobe", ":").replace("nvme ", "echo "));
     let [psk, a, b] = ["psk", "a", "b"].map(read);
     for expected in [
         format!("check-tls-key --hostnqn {HOST} --subsysnqn {NQN} --keydata {psk} "),
@@ -199,6 +202,8 @@ fn keys_that_are_set_by_rpc_rotate_and_survive_a_kill() {
     assert!(site.call("keyring_file_remove_key", json!({ "name": "a" })).is_err());
     site.call("nvmf_subsystem_set_keys", host("c")).unwrap();
     site.call("keyring_file_remove_key", json!({ "name": "a" })).unwrap();
+    site.call("nvmf_subsystem_set_keys", json!({ "nqn": NQN, "host": HOST, "psk": "psk" }))
+        .unwrap();
     for _ in 0..2 {
         assert!(
             site.identify("--tls-key psk --dhchap-key a").unwrap_err().contains("refused the key")

@@ -58,3 +58,14 @@ fn a_call_chooses_the_provider() {
         assert_eq!(added["error"].is_null(), listens, "{added}");
     }
 }
+
+#[test]
+fn the_flag_chooses_the_provider_of_a_listener_in_the_file() {
+    let (folder, url) = (Folder::new(), format!("rdma://{}:4420", address()));
+    let text = format!(
+        "listen = ['{url}']\n[transport.rdma]\nprovider = 'hardware'\n[[subsystem]]\nnqn = 'nqn.a'"
+    );
+    std::fs::write(folder.path("file"), text).unwrap();
+    let server = folder.serve("--config file --rdma-provider engine");
+    assert_eq!(server.banner["rdma_providers"][&url], "engine");
+}

@@ -135,10 +135,17 @@ impl Banner {
             };
             let (port, nqn) = (socket.port(), quoted(&self.nqn));
             let (preparation, flags) = self.key_hints(self.secure.contains(address));
-            let _ = write!(
-                text,
-                "\n  sudo modprobe nvme-{transport}{preparation} && sudo nvme connect -t {transport} -a {ip} -s {port} -n {nqn}{flags}"
-            );
+            let modprobe = format!("modprobe nvme-{transport}");
+            let connect = format!("nvme connect -t {transport} -a {ip} -s {port} -n {nqn}{flags}");
+            // sudo logs its arguments, so keys are read only by the shell that it starts.
+            let _ = match !preparation.is_empty() || flags.contains("--dhchap") {
+                true => write!(
+                    text,
+                    "\n  sudo sh -c {}",
+                    single_quoted(&format!("{modprobe} && {preparation}{connect}"))
+                ),
+                false => write!(text, "\n  sudo {modprobe} && sudo {connect}"),
+            };
         }
         text
     }
@@ -156,7 +163,7 @@ impl Banner {
         let (host, subsystem) = (quoted(nqn), quoted(&self.nqn));
         if let Some(key) = keys.tls.as_ref().filter(|_| tls).map(contents) {
             preparation = format!(
-                " && sudo nvme check-tls-key --hostnqn {host} --subsysnqn {subsystem} --keydata {key} --identity 1 --insert"
+                "nvme check-tls-key --hostnqn {host} --subsysnqn {subsystem} --keydata {key} --identity 1 --insert && "
             );
         }
         for (flag, key) in [("secret", &keys.dhchap), ("ctrl-secret", &keys.dhchap_controller)] {
@@ -167,4 +174,9 @@ impl Banner {
         }
         (preparation, flags)
     }
+}
+
+/// Easier to read than the shortest quoting, for a whole command.
+fn single_quoted(command: &str) -> String {
+    format!("'{}'", command.replace('\'', r"'\''"))
 }

@@ -30,7 +30,7 @@ use crate::state::{Record, State};
 /// The parts of a server that a change acts on.
 pub struct Parts {
     pub effects: Effects,
-    pub state: State,
+    pub state: Arc<State>,
     pub current: Shared,
 }
 
@@ -40,6 +40,8 @@ pub struct Circumstances {
     pub respelled: Respelled,
     /// The operator has accepted what has become of its disks.
     pub acceptance: Option<Acceptance>,
+    /// A disk that is refused will not be in the model, so only its location can name it.
+    pub is_call: bool,
     /// The disks that an earlier process has passed on, by name.
     pub inherited: BTreeMap<String, Arc<dyn Open>>,
 }

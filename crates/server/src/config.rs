@@ -25,6 +25,7 @@ use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
 pub use self::write::to_toml;
 use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Limits, Storage};
 use crate::error::Error;
+use crate::limits;
 use crate::model::ana::Ana;
 use crate::model::keys::{KeyFile, KeyFiles};
 use crate::model::{Discovery, Host, Listener, Model, Namespace, Object, Subsystem, Transport};
@@ -86,6 +87,7 @@ pub fn check(path: &Path) -> Result<Checked, Error> {
 }
 
 pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
+    limits::FILE.check_toml(text).map_err(|cause| Error::invalid(cause).at(path.display()))?;
     let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
     let mut reader =
         Reader { path, line_ends, loaded: Loaded::default(), written: BTreeSet::new() };

@@ -16,7 +16,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 
 pub use self::disks::{Disks, OpenDisk};
 pub use self::mdns::Announcer;
-pub use self::namespaces::{Namespaces, Presentation};
+pub use self::namespaces::{Namespaces, Presentation, carry_reservations};
 pub use self::ports::{Joined, Ports};
 use crate::error::Error;
 use crate::model::{Listener, Object, transports};

@@ -3,6 +3,9 @@
 use std::fmt::{self, Display};
 use std::io;
 
+/// Room for two of the longest paths.
+const MOST_BYTES: usize = 10_000;
+
 /// A refusal, whose text names the object, the cause and a remedy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -33,7 +36,16 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        let mut message = message.to_string();
+        // The object is at the start and the remedy at the end, with any quoted input between.
+        if message.len() > MOST_BYTES {
+            let start = message.floor_char_boundary(MOST_BYTES / 2);
+            message.replace_range(
+                start..message.ceil_char_boundary(message.len() - MOST_BYTES / 2),
+                "…",
+            );
+        }
+        Self { kind, message }
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {

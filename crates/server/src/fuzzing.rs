@@ -80,8 +80,13 @@ fn use_model(model: &Model) {
         Model::default().steps_to(&goal.model, []);
     }
     if let Ok(toml) = config::to_toml(model) {
-        let known =
-            Known { before: model, served: model, is_running: true, remembered: &|_, _| None };
+        let known = Known {
+            before: model,
+            served: model,
+            is_running: true,
+            remembered: &|_, _| None,
+            moved: &Default::default(),
+        };
         let _ = config::parse(&toml, Path::new("fuzz.toml"))
             .and_then(|it| it.declaration.settle(&known));
     }

@@ -19,6 +19,7 @@ use crate::config;
 use crate::disk::file::File;
 use crate::disk::{Disk, Storage};
 use crate::error::Error;
+use crate::limits;
 use crate::model::keys::refuse_secret;
 use crate::model::{Key, Model, Object};
 use crate::value::read_text;
@@ -76,10 +77,11 @@ pub fn read(path: &Path) -> Result<Value, Error> {
     }
     let text = read_text(path)?;
     // SPDK allows comments.
-    serde_json::from_reader(BufReader::new(StripComments::new(text.as_bytes()))).map_err(|error| {
-        let name = path.display();
-        Error::invalid(format!("{name} is not JSON that nvmetcli or SPDK saved: {error}"))
-    })
+    serde_json::from_reader(BufReader::new(limits::FILE.json(StripComments::new(text.as_bytes()))))
+        .map_err(|error| {
+            let name = path.display();
+            Error::invalid(format!("{name} is not JSON that nvmetcli or SPDK saved: {error}"))
+        })
 }
 
 /// Returns the TOML, and what it lacks. Hosts whose keys are in `saved` are left out.

@@ -33,6 +33,7 @@ mod format;
 pub mod fuzzing;
 mod handover;
 pub mod import;
+mod limits;
 mod metrics;
 mod model;
 mod params;

@@ -1,8 +1,10 @@
 //! Prometheus metrics over HTTP.
 
+mod activity;
 pub mod http;
 mod prometheus;
 
+use std::cell::RefCell;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::thread;
@@ -24,7 +26,8 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener> {
 /// Answers `GET /metrics` on a thread of its own.
 pub fn serve(listener: Arc<TcpListener>, server: Arc<Server>) -> Result<()> {
     let serve = move || {
-        let page = || prometheus::Page(&snapshot::of(&server)).to_string();
+        let activity = RefCell::default();
+        let page = || prometheus::Page(&snapshot::of(&server), &activity).to_string();
         http::run(&listener, || server.succession.enter(), page)
     };
     thread::Builder::new().name("longbus-metrics".into()).spawn(serve)?;

@@ -65,7 +65,7 @@ impl Model {
     }
 
     pub fn transports(&self) -> impl Iterator<Item = &Transport> {
-        only!(Transport, self.objects())
+        only!(Transport, self.objects().take_while(|it| matches!(it, Object::Transport(_))))
     }
 
     pub fn disks(&self) -> impl Iterator<Item = &Disk> {

@@ -24,9 +24,11 @@ use serde_json::{Value, json};
 
 use self::method::{INTERNAL_ERROR, INVALID_PARAMS};
 pub use self::method::{Method, Scope};
+use crate::error::Error;
 use crate::server::Server;
 use crate::value::Settings;
 
+const MOST_CALLS: usize = 50_000;
 const PARSE_ERROR: i32 = -32700;
 const INVALID_REQUEST: i32 = -32600;
 const METHOD_NOT_FOUND: i32 = -32601;
@@ -52,15 +54,35 @@ pub fn method(name: &str) -> Option<&'static Method> {
     METHODS.get(name)
 }
 
-/// Answers a request or a batch. Notifications get no answer.
-pub fn answer(server: &Server, caller: &Caller, request: Value) -> Option<Value> {
+/// The reply to a request, or the replies to a batch. Notifications get none.
+pub enum Replies<I> {
+    One(Option<Value>),
+    /// Each call is made as its reply is taken, so only one reply is in memory at a time.
+    Batch(I),
+}
+
+pub fn replies(
+    server: &Server,
+    caller: &Caller,
+    request: Value,
+) -> Replies<impl Iterator<Item = Value>> {
     match request {
-        Value::Array(batch) if !batch.is_empty() => {
-            let replies: Vec<_> =
-                batch.into_iter().filter_map(|one| single(server, caller, one)).collect();
-            (!replies.is_empty()).then(|| replies.into())
+        Value::Array(batch) if batch.len() > MOST_CALLS => {
+            let message = format!("the batch is too large; the limit is {MOST_CALLS} calls");
+            Replies::One(Some(failure(None, INVALID_REQUEST, message)))
         }
-        request => single(server, caller, request),
+        Value::Array(batch) if !batch.is_empty() => {
+            Replies::Batch(batch.into_iter().filter_map(move |one| single(server, caller, one)))
+        }
+        request => Replies::One(single(server, caller, request)),
+    }
+}
+
+/// The same, as one value.
+pub fn answer(server: &Server, caller: &Caller, request: Value) -> Option<Value> {
+    match replies(server, caller, request) {
+        Replies::One(reply) => reply,
+        Replies::Batch(all) => Some(Value::from_iter(all)).filter(|all| all.get(0).is_some()),
     }
 }
 
@@ -88,12 +110,14 @@ fn single(server: &Server, caller: &Caller, mut request: Value) -> Option<Value>
         _ => Err((INVALID_PARAMS, "\"params\" must be an object".to_owned())),
     };
     id.map(|id| match outcome {
-        Ok(result) => json!({ "jsonrpc": "2.0", "id": id, "result": result }),
+        // `json!` would copy the result.
+        Ok(result) => Value::from_iter([("jsonrpc", "2.0".into()), ("id", id), ("result", result)]),
         Err((code, message)) => failure(Some(id), code, message),
     })
 }
 
 fn failure(id: Option<Value>, code: i32, message: String) -> Value {
+    let message = Error::invalid(message).to_string();
     json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
 }
 

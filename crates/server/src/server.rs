@@ -2,6 +2,7 @@
 
 mod declaring;
 mod disks;
+mod slips;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -37,7 +38,7 @@ pub struct Held<'a> {
 impl Server {
     /// It serves nothing yet.
     pub fn new(effects: Effects, state: State) -> Self {
-        let parts = Parts { effects, state, current: Shared::default() };
+        let parts = Parts { effects, state: state.into(), current: Shared::default() };
         Self { parts, succession: Succession::default(), declared: Mutex::default() }
     }
 
@@ -69,7 +70,8 @@ impl Server {
         mut make: impl FnMut(&Current) -> Result<Command, Error>,
     ) -> Result<Key, Error> {
         let steps = |current: &Current| current.model.steps(make(current)?);
-        let plan = self.plan(Circumstances::default(), steps)?.whole()?;
+        let plan =
+            self.plan(Circumstances { is_call: true, ..Default::default() }, steps)?.whole()?;
         let (key, record) = (plan.steps()[0].key.clone(), plan.record());
         let Some(error) = plan.commit(record)?.remove(&key) else { return Ok(key) };
         // Only an addition starts anything.

@@ -5,6 +5,7 @@ mod takeover;
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail, ensure};
@@ -116,7 +117,8 @@ impl Service {
 
     /// Makes a call, with the role of an administrator.
     pub fn call<C: Call>(&self, call: &C) -> Result<C::Reply> {
-        let request = json!({ "id": 1, "method": C::METHOD, "params": serde_json::to_value(call)? });
+        let request =
+            json!({ "id": 1, "method": C::METHOD, "params": serde_json::to_value(call)? });
         let caller = Caller::new("the program", Role::Admin);
         let mut reply = self.answer(&caller, request).unwrap_or_default();
         if let Some(message) = reply["error"]["message"].as_str() {
@@ -133,6 +135,7 @@ impl Service {
     /// Applies the edits of the file, reads keys and sizes again, and tries what is offline.
     /// Returns what became of each object that this touched. If it fails, nothing has changed.
     pub fn reload(&self) -> Result<Vec<String>> {
+        let _reloading = self.server.succession.reloading();
         let Source { flags, config, target } = &self.source;
         let mut declaration = None;
         if config.is_some() {
@@ -145,6 +148,14 @@ impl Service {
         self.server.reread_keys();
         self.server.rescan_all();
         Ok(changes)
+    }
+
+    /// A flag for a handler of SIGHUP to set. If this process is replaced before [`reload`] has
+    /// dealt with it, the new process is sent that signal.
+    ///
+    /// [`reload`]: Self::reload
+    pub fn reload_flag(&self) -> Arc<AtomicBool> {
+        self.server.succession.reload_flag()
     }
 
     /// Answers the commands in flight, closes every connection and flushes every disk.
@@ -193,14 +204,18 @@ fn start(settings: &Settings) -> Result<Started> {
     Ok(Started { server, source, control, metrics })
 }
 
-/// The UUID that a disk's storage gives, or gave when it was last there.
+/// The UUID that a disk's storage was last served under, or else gives.
 fn own_uuid(disk: &mut Disk, state: &State) -> Result<Uuid, Error> {
     let opened = disk.storage.open(disk).map(|open| Backend::info(&*open).uuid);
     let Some(location) = disk.storage.location() else {
         disk.uuid = Some(opened.clone()?);
         return opened;
     };
-    opened.or_else(|error| state.history(&location).and_then(|it| it.own_uuid).ok_or(error))
+    let history = match &opened {
+        Ok(own) => state.history_by_uuid(*own),
+        Err(_) => state.history(&location),
+    };
+    history.and_then(|it| it.uuid).map_or(opened, Ok)
 }
 
 /// A blank file would remove every export, with its identifiers, and is seldom meant to.

@@ -9,7 +9,9 @@ mod user;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+
+use uuid::Uuid;
 
 pub use self::folder::Folder;
 pub use self::history::{Fault, History};
@@ -21,14 +23,18 @@ use crate::error::{Error, ErrorKind};
 use crate::lock;
 
 pub enum State {
-    Folder { path: PathBuf, folder: Box<Mutex<Folder>> },
+    Folder { path: PathBuf, folder: Box<Mutex<Folder>>, lock: Arc<File> },
     User(UserFolder),
 }
 
 impl State {
     pub fn new(folder: Option<Folder>) -> Self {
         match folder {
-            Some(it) => Self::Folder { path: it.path().to_owned(), folder: Mutex::new(it).into() },
+            Some(it) => Self::Folder {
+                path: it.path().to_owned(),
+                lock: it.lock(),
+                folder: Mutex::new(it).into(),
+            },
             None => Self::User(UserFolder::default()),
         }
     }
@@ -50,6 +56,39 @@ impl State {
             Self::Folder { folder, .. } => lock(folder).saved().histories.get(location).cloned(),
             Self::User(user) => user.history(location),
         }
+    }
+
+    /// The history of storage that an earlier process knew by another location.
+    pub fn history_by_uuid(&self, own: Uuid) -> Option<History> {
+        match self {
+            // Its model says where each disk was.
+            Self::Folder { .. } => None,
+            Self::User(user) => user.history_by_uuid(own),
+        }
+    }
+
+    /// Takes a record that must not wait for the state folder, or fail for it.
+    pub fn defer(&self, record: Record) {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).defer(record),
+            Self::User(user) => record.histories.into_iter().for_each(|(at, it)| user.keep(at, it)),
+        }
+    }
+
+    /// Returns once all that was deferred is durable.
+    pub fn catch_up(&self) -> anyhow::Result<()> {
+        match self {
+            Self::Folder { folder, .. } => lock(folder).catch_up(),
+            Self::User(_) => Ok(()),
+        }
+    }
+
+    /// Changes a history, if there is one.
+    pub fn amend(&self, location: &str, change: impl FnOnce(&mut History)) -> Result<bool, Error> {
+        let Some(mut history) = self.history(location) else { return Ok(false) };
+        change(&mut history);
+        let histories = [(location.to_owned(), Some(history))].into();
+        self.append(Record { histories, ..Record::default() }).map(|()| true)
     }
 
     /// Returns once the record is durable.
@@ -75,7 +114,7 @@ impl State {
     /// A copy of the descriptor that holds the state folder's lock.
     pub fn share(&self) -> io::Result<Option<File>> {
         match self {
-            Self::Folder { folder, .. } => lock(folder).share().map(Some),
+            Self::Folder { lock, .. } => lock.try_clone().map(Some),
             Self::User(_) => Ok(None),
         }
     }

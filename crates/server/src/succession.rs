@@ -3,7 +3,7 @@
 use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::process;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::thread::{self, ThreadId};
@@ -29,12 +29,37 @@ pub struct Succession {
     /// Shut from the pause on, so that clients wait for whichever process comes out of it.
     door: RwLock<()>,
     stop_was_asked: AtomicBool,
+    reload_was_asked: Arc<AtomicBool>,
+    /// Reloads that have begun, and that this process has not seen through.
+    reloads: AtomicUsize,
     successor_has_died: AtomicBool,
     /// The new process, and the thread that still has to say so.
     successor: OnceLock<(u32, ThreadId)>,
 }
 
+/// A reload under way.
+pub struct Reloading<'a>(&'a Succession);
+
+impl Drop for Reloading<'_> {
+    fn drop(&mut self) {
+        // One that ends after the hand-over was refused, or came too late to count.
+        if self.0.successor.get().is_none() {
+            self.0.reloads.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+}
+
 impl Succession {
+    pub fn reload_flag(&self) -> Arc<AtomicBool> {
+        self.reload_was_asked.clone()
+    }
+
+    pub fn reloading(&self) -> Reloading<'_> {
+        self.reloads.fetch_add(1, Ordering::SeqCst);
+        self.reload_was_asked.store(false, Ordering::SeqCst);
+        Reloading(self)
+    }
+
     pub fn allow(&self, resources: Resources) {
         *lock(&self.resources) = Some(resources);
     }
@@ -85,12 +110,15 @@ impl Succession {
         if self.successor_has_died.load(Ordering::SeqCst) {
             process::exit(1);
         }
+        let reload =
+            self.reload_was_asked.load(Ordering::SeqCst) || self.reloads.load(Ordering::SeqCst) > 0;
         // Ctrl-C has reached it too, and a second ordinary signal would keep it from flushing.
-        if self.stop_was_asked.load(Ordering::SeqCst)
-            && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
-            && let Err(error) = kill_process(pid, Signal::USR1)
-        {
-            tracing::error!("cannot pass the signal to stop on to the new process: {error}");
+        for (signal, was_asked) in [(Signal::HUP, reload), (Signal::USR1, self.is_stopping())] {
+            if let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw).filter(|_| was_asked)
+                && let Err(error) = kill_process(pid, signal)
+            {
+                tracing::error!("cannot pass a signal on to the new process: {error}");
+            }
         }
         process::exit(0)
     }

@@ -21,10 +21,12 @@ fn typed_calls_make_an_export_that_a_host_uses() {
     let disk = client.request("bdev_malloc_create", &json!({ "block_size": 512, "num_blocks": 8 }));
     assert_eq!(disk.unwrap(), "Malloc0");
     let nqn = || NQN.to_owned();
-    let subsystem = CreateSubsystem { nqn: nqn(), allow_any_host: Some(true), ..Default::default() };
+    let subsystem =
+        CreateSubsystem { nqn: nqn(), allow_any_host: Some(true), ..Default::default() };
     service.call(&subsystem).unwrap();
     assert!(matches!(client.call(&subsystem), Err(Error::Refused { code: -32603, .. })));
-    let namespace = calls::Namespace { bdev_name: "Malloc0".into(), nsid: Some(7), ..Default::default() };
+    let namespace =
+        calls::Namespace { bdev_name: "Malloc0".into(), nsid: Some(7), ..Default::default() };
     assert_eq!(client.call(&AddNamespace { nqn: nqn(), namespace }).unwrap(), 7);
     service.call(&CreateTransport { trtype: "tcp".into(), ..Default::default() }).unwrap();
     let listen_address = calls::Address {
@@ -35,7 +37,8 @@ fn typed_calls_make_an_export_that_a_host_uses() {
     };
     service.call(&AddListener { nqn: nqn(), listen_address, ..Default::default() }).unwrap();
 
-    let address = service.call(&GetSnapshot {}).unwrap().subsystems[0].listeners[0].parse().unwrap();
+    let address =
+        service.call(&GetSnapshot {}).unwrap().subsystems[0].listeners[0].parse().unwrap();
     let mut controller = Controller::connect(&address, NQN, &Options::new()).unwrap();
     let (disk, mut queue) = (controller.namespace(7).unwrap(), controller.io_queue(2).unwrap());
     let mut block = [0; 512];

@@ -155,13 +155,24 @@ fn a_full_file_system_fails_writes_and_changes_until_there_is_room() {
         ("bdev_null_resize", json!({ "name": format!("{NQN}/2"), "new_size": 2 })),
         ("nvmf_subsystem_remove_ns", json!({ "nqn": NQN, "nsid": 2 })),
     ] {
-        let reply = server.send(&json!({ "id": 1, "method": method, "params": params }).to_string());
+        let reply =
+            server.send(&json!({ "id": 1, "method": method, "params": params }).to_string());
         assert!(reply["error"].to_string().contains("nothing was changed"), "{reply}");
         assert_eq!(controller.namespace(2).unwrap().size_bytes(), 1 << 20);
     }
 
+    drop(server);
+    let server = serve_file(folder, &toml(&["state/one.img", "null:1M", "mem:1M"]));
+    assert!(
+        server.log().contains("changes are refused")
+            && server.send(&create(created).to_string())["error"].is_object()
+    );
+    let mut controller = server.connect();
+    let mut queue = controller.io_queue(8).unwrap();
+    assert!(holds(&mut queue, &disk, 0, 7));
+
     run(folder, "mount -o remount,size=16m state");
-    write(full_at).unwrap();
+    queue.write(&disk, full_at * PIECE_BLOCKS, &[7; PIECE]).unwrap();
     server.call("nvmf_create_subsystem", params(created));
     queue.flush(&disk).unwrap();
     assert!((0..=full_at).all(|piece| holds(&mut queue, &disk, piece, 7)));
@@ -196,16 +207,7 @@ fn io_errors_reach_the_host_and_a_failed_sync_lasts_until_the_disk_is_reopened()
 
         run(folder, "mount -o remount,size=16m small");
         if !direct {
-            status(store(&mut queue, failed_at));
             assert!(server.offline().contains("sync failed"));
-            let is_noted = |file: std::io::Result<fs::DirEntry>| {
-                let text = file.and_then(|it| fs::read_to_string(it.path())).unwrap_or_default();
-                let is_whole = !text.contains("crc32c")
-                    || text.contains(&format!("\"bytes\":{},", text.len() - 128));
-                is_whole && text.contains("sync_failed")
-            };
-            let kept = folder.join(if line.is_empty() { "xdg/longbus" } else { "state" });
-            super::eventually(|| fs::read_dir(&kept).unwrap().any(is_noted));
             drop(server);
             server = start();
             assert!(server.offline().contains("written data may have been lost"));

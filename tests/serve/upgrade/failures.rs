@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::{Child, Command, Stdio};
 use std::{env, fs, process, thread};
 
@@ -185,49 +185,116 @@ fn the_command_fails_when_its_timeout_has_passed() {
     assert_eq!(folder.status()["pid"], server.child.id());
 }
 
-/// Starts `longbus upgrade`. The new process confirms, and then waits to write the state file.
-fn upgrade_until_confirmed(folder: &Folder, server: &Server) -> (Child, Heir) {
-    obstruct(folder, "state/state.new");
-    let command = folder.longbus("upgrade").stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
-    eventually(|| server.log().contains(" has taken over"));
-    let log = server.log();
-    let pid = log.split(" has taken over").next().unwrap().rsplit(' ').next().unwrap();
-    let pid = Pid::from_raw(pid.parse().unwrap()).unwrap();
-    let process = pidfd_open(pid, rustix::process::PidfdFlags::empty()).unwrap();
-    (command.unwrap(), Heir { report: json!(null), process })
+/// An upgrade that the new process has confirmed. The old one waits to tell the service manager,
+/// whose socket is full until this is resumed.
+struct Confirmed {
+    server: Server,
+    command: Child,
+    heir: Heir,
+    manager: UnixDatagram,
+}
+
+impl Confirmed {
+    fn new(folder: &Folder, line: &str) -> Self {
+        let manager = UnixDatagram::bind(folder.path("notify")).unwrap();
+        let mut longbus = Command::new(LONGBUS);
+        longbus.env("NOTIFY_SOCKET", "notify");
+        let server = folder.spawn_with(longbus, line);
+        manager.recv(&mut [0; 64]).unwrap();
+        let fill = || {
+            let filler = UnixDatagram::unbound().unwrap();
+            filler.set_nonblocking(true).unwrap();
+            filler.send_to(b"", folder.path("notify"))
+        };
+        while fill().is_ok() {}
+        let command =
+            folder.longbus("upgrade").stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+        let heir = || server.proc_each("task", Some("children")).concat().trim().to_owned();
+        eventually(|| {
+            let threads = fs::read_dir(format!("/proc/{}/task", heir())).into_iter().flatten();
+            let mut names =
+                threads.flatten().flat_map(|it| fs::read_to_string(it.path().join("comm")));
+            names.any(|name| name.starts_with("longbus-control"))
+        });
+        let pid = Pid::from_raw(heir().parse().unwrap()).unwrap();
+        let process = pidfd_open(pid, rustix::process::PidfdFlags::empty()).unwrap();
+        let heir = Heir { report: json!(null), process };
+        Self { server, command: command.unwrap(), heir, manager }
+    }
+
+    /// Returns what the command said, once it and the old process have ended with `code`.
+    fn resume(mut self, code: i32) -> (String, Server, Heir) {
+        drop(self.manager);
+        let output = self.command.wait_with_output().unwrap();
+        assert_eq!([output.status.code(), self.server.exit().code()], [Some(code); 2]);
+        (String::from_utf8(output.stderr).unwrap(), self.server, self.heir)
+    }
+}
+
+fn has_ended(heir: &Heir) -> bool {
+    let mut ended = [rustix::event::PollFd::new(&heir.process, rustix::event::PollFlags::IN)];
+    rustix::event::poll(&mut ended, Some(&Default::default())) == Ok(1)
 }
 
 #[test]
 fn both_the_command_and_the_old_process_fail_when_the_new_one_dies_after_confirming() {
     let folder = Folder::new();
-    let mut server = folder.serve("disk.img --state-dir state");
-    let (command, heir) = upgrade_until_confirmed(&folder, &server);
-    heir.signal(Signal::KILL);
-    let output = command.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
+    let upgrade = Confirmed::new(&folder, "disk.img");
+    upgrade.heir.signal(Signal::KILL);
+    eventually(|| has_ended(&upgrade.heir));
+    let (said, ..) = upgrade.resume(1);
     assert!(said.contains("took over and then ended"), "{said}");
-    assert_eq!([output.status.code(), server.exit().code()], [Some(1); 2]);
 }
 
 #[test]
 fn a_signal_to_the_old_process_or_to_both_lets_the_new_one_flush() {
     for both in [false, true] {
         let folder = Folder::new();
-        let mut server = folder.serve("disk.img --state-dir state");
-        let (mut command, heir) = upgrade_until_confirmed(&folder, &server);
-        server.signal(Signal::INT);
+        let upgrade = Confirmed::new(&folder, "disk.img --state-dir state");
+        upgrade.server.signal(Signal::INT);
         if both {
-            heir.signal(Signal::INT);
+            upgrade.heir.signal(Signal::INT);
         }
-        // Its main thread has seen the signal once it waits for the upgrade's lock.
-        let place = format!("/proc/{}/syscall", server.child.id());
-        let futex = format!("{} ", libc::SYS_futex);
-        eventually(|| fs::read_to_string(&place).unwrap().starts_with(&futex));
-        fs::read(folder.path("state/state.new")).unwrap();
-        assert!(command.wait().unwrap().success() && server.exit().success());
-        let mut ended = [rustix::event::PollFd::new(&heir.process, rustix::event::PollFlags::IN)];
-        eventually(|| rustix::event::poll(&mut ended, Some(&Default::default())) == Ok(1));
+        // It starts to wait for a second signal once it has seen the first.
+        let is_waiting = |name: &String| name.starts_with("longbus-signals");
+        eventually(|| upgrade.server.proc_each("task", Some("comm")).iter().any(is_waiting));
+        let (_, server, heir) = upgrade.resume(0);
+        eventually(|| has_ended(&heir));
         let log = server.log();
         assert!(log.contains("flushing every disk") && !log.contains("stopped before"), "{log}");
     }
+}
+
+#[test]
+fn a_reload_that_is_asked_for_during_an_upgrade_is_made_by_the_new_process() {
+    let folder = Folder::new();
+    let write = |hosts| {
+        fs::write(
+            folder.path("file"),
+            format!("[[subsystem]]\nnqn = '{NQN}'\nlisten = []\nhosts = {hosts}"),
+        )
+        .unwrap()
+    };
+    write("['nqn.host']");
+    let upgrade = Confirmed::new(&folder, "--config file");
+    write("[]");
+    upgrade.server.signal(Signal::HUP);
+    let _processes = upgrade.resume(0);
+    let hosts =
+        || folder.rpc("nvmf_get_subsystems", json!({ "nqn": NQN }))["result"][0]["hosts"].take();
+    eventually(|| hosts() == json!([]));
+}
+
+#[test]
+fn neither_an_upgrade_nor_a_query_waits_for_the_state_folder() {
+    let folder = Folder::new();
+    let _server = folder.serve("disk.img --state-dir state");
+    let _first = folder.upgrade();
+    obstruct(&folder, "state/state.new");
+    let _second = folder.upgrade();
+    let mut change = UnixStream::connect(folder.path("longbus.sock")).unwrap();
+    let call = json!({ "id": 1, "method": "nvmf_create_subsystem", "params": { "nqn": NQN } });
+    change.write_all(call.to_string().as_bytes()).unwrap();
+    eventually(|| folder.rpc("longbus_get_config", json!({}))["result"].to_string().contains(NQN));
+    assert!(folder.longbus("status").output().unwrap().status.success());
 }

@@ -22,7 +22,8 @@ calls! {
     /// Lists the keys.
     GetKeys = "keyring_get_keys" -> Value {}
 
-    /// Replaces a host's keys. It keeps its TLS key unless it is given another.
+    /// Replaces a host's keys. It keeps its TLS key unless it is given another, and keeps its
+    /// other keys if it is given only that.
     SetKeys = "nvmf_subsystem_set_keys" -> bool {
         /// The subsystem.
         nqn: String,

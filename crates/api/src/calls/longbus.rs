@@ -20,7 +20,7 @@ calls! {
 
     /// Opens a disk again as it now is, accepting what it has lost.
     ReopenDisk = "longbus_reopen_disk" -> Reopened {
-        /// The disk's name.
+        /// The disk's name, or the path of one that a call could not make.
         name: String,
         /// Other storage in its place is a copy of it, and keeps its identifiers.
         #[serde(default)]
@@ -68,7 +68,7 @@ pub struct Reopened {
     pub name: String,
     /// The size that it now has.
     pub size_bytes: u64,
-    /// The disk's UUID, which is new if it is served as a new disk.
+    /// The disk's UUID, which is new if it is served as a new disk. A mere path has none.
     pub uuid: Option<Uuid>,
 }
 

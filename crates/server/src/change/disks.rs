@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::opening::{Opening, loss, observe};
+use super::opening::{Opening, loss, observe, sync_growth, watch_syncs};
 use super::{Circumstances, Parts};
 use crate::disk::{Disk, Open};
-use crate::effects::{OpenDisk, Presentation};
+use crate::effects::{OpenDisk, Presentation, carry_reservations};
 use crate::error::{Error, ErrorKind};
 use crate::model::{Key, Namespace, Object, Step};
 use crate::state::{History, Record};
@@ -75,6 +75,7 @@ impl<'a> DiskPlan<'a> {
         let open = match self.circumstances.inherited.remove(&disk.name) {
             Some(open) => {
                 disk.identity = open.identity();
+                watch_syncs(disk, &*open, &self.parts.state);
                 Ok(open)
             }
             None => match self.reuse(disk) {
@@ -121,7 +122,9 @@ impl<'a> DiskPlan<'a> {
         let namespace = self.parts.current.lock().model.namespace_of(&disk.name).map(|it| it.uuid);
         let uuid_given =
             disk.uuid_given || namespace.flatten().is_some_and(|it| disk.uuid != Some(it));
-        let mut opening = Opening { disk, history, uuid_given, acceptance };
+        let location = disk.storage.location().filter(|_| self.circumstances.is_call);
+        let (name, state) = (location.unwrap_or_else(|| disk.name.clone()), &self.parts.state);
+        let mut opening = Opening { disk, history, uuid_given, acceptance, name, state };
         let error = match opening.open() {
             Err(error) if error.kind == ErrorKind::System(io::ErrorKind::ResourceBusy) => error,
             opened => return opened,
@@ -171,16 +174,21 @@ impl<'a> DiskPlan<'a> {
         if namespace.uuid.is_some() && namespace.uuid.as_ref() == self.renewed.get(name) {
             namespace.uuid = disk.definition.uuid;
         }
-        let presentation = self.presentation(namespace, &disk)?;
-        if !self.parts.state.keeps_model()
-            && let Some(history) =
-                disk.definition.storage.location().and_then(|at| self.histories.get_mut(&at))
-        {
-            // Only a disk that is read-only is in several subsystems.
-            history.numbers.retain(|_, _| disk.definition.storage.is_read_only());
+        let folder = self.reservation_folder(namespace, &disk.definition).flatten();
+        let storage = &disk.definition.storage;
+        if let Some(history) = storage.location().and_then(|at| self.histories.get_mut(&at)) {
+            // Only a disk that is read-only is in several subsystems. Any other has moved.
+            let has_left =
+                |nqn: &String, _: &mut u32| *nqn != namespace.subsystem && !storage.is_read_only();
+            for (former, _) in history.numbers.extract_if(.., has_left) {
+                let uuid = namespace.uuid.or(disk.definition.uuid).unwrap_or_default();
+                folder.map_or(Ok(()), |it| {
+                    carry_reservations(it, uuid, &former, &namespace.subsystem)
+                })?;
+            }
             history.numbers.insert(namespace.subsystem.clone(), namespace.nsid);
         }
-        Ok(presentation)
+        self.presentation(namespace, &disk)
     }
 
     fn presentation(&self, namespace: &Namespace, disk: &OpenDisk) -> Result<Presentation, Error> {
@@ -211,7 +219,7 @@ impl<'a> DiskPlan<'a> {
         returns.then(|| state.path())
     }
 
-    /// The histories that change. That of a disk which goes is forgotten, unless it has lost data.
+    /// The histories that change. That of a disk which goes is forgotten, unless it is worth keeping.
     pub fn histories(&self, steps: &[Step]) -> BTreeMap<String, Option<History>> {
         let state = &self.parts.state;
         let mut histories = BTreeMap::new();
@@ -245,8 +253,14 @@ impl<'a> DiskPlan<'a> {
 
     fn unpark(&self, mut disk: Disk, namespace: Option<&Namespace>) -> Result<(), Error> {
         let mut history = disk.storage.location().and_then(|at| self.parts.state.history(&at));
-        let mut opening =
-            Opening { disk: &mut disk, history: &mut history, uuid_given: false, acceptance: None };
+        let mut opening = Opening {
+            name: disk.name.clone(),
+            disk: &mut disk,
+            history: &mut history,
+            uuid_given: false,
+            acceptance: None,
+            state: &self.parts.state,
+        };
         let disk = OpenDisk { open: opening.open()?, definition: disk };
         let effects = &self.parts.effects;
         if let Some(namespace) = namespace.filter(|it| effects.namespaces.is_presented(&it.key())) {
@@ -276,7 +290,7 @@ impl Parts {
     pub fn forgotten(&self, old: &Disk) -> Option<String> {
         let location = old.storage.location()?;
         let is_same = |other: &Disk| other.storage.is_same(&old.storage);
-        let is_kept = self.state.history(&location).is_none_or(|it| it.fault.is_some())
+        let is_kept = self.state.history(&location).is_none_or(|it| it.is_worth_keeping())
             || (old.storage.is_read_only() && self.current.lock().model.disks().any(is_same));
         (!is_kept).then_some(location)
     }
@@ -285,6 +299,9 @@ impl Parts {
     pub fn note(&self, OpenDisk { open, definition }: &OpenDisk) -> Result<(), Error> {
         let Some(location) = definition.storage.location() else { return Ok(()) };
         let earlier = self.state.history(&location);
+        if open.info().fault.is_none() {
+            sync_growth(&**open, earlier.as_ref())?;
+        }
         let history = Some(observe(definition, &**open, earlier.clone()));
         if history == earlier {
             return Ok(());

@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Open};
 use crate::error::{Error, ErrorKind};
-use crate::state::{Fault, History};
+use crate::state::{Fault, History, State};
 use crate::value::quoted;
 
 /// What `longbus reopen` accepts: any loss of data, and other storage in a disk's place.
@@ -29,6 +29,9 @@ pub struct Opening<'a> {
     /// The user chose the UUID that hosts see.
     pub uuid_given: bool,
     pub acceptance: Option<Acceptance>,
+    /// What `longbus reopen` knows it by.
+    pub name: String,
+    pub state: &'a Arc<State>,
 }
 
 /// A loss of data, with what to do about it.
@@ -47,10 +50,15 @@ impl Opening<'_> {
             self.disk.uuid = self.disk.uuid.filter(|_| !is_other).or(Some(own));
             return Ok(open);
         }
+        if let Some(history) = self.state.history_by_uuid(own) {
+            *self.history = Some(history);
+        }
         self.recall(&*open);
         self.check_identity(&*open)?;
         self.check_losses(Some(open.info().size_bytes))?;
         self.check_contents(&open)?;
+        sync_growth(&*open, self.history.as_ref())?;
+        watch_syncs(self.disk, &*open, self.state);
         self.disk.uuid.get_or_insert(own);
         self.disk.identity = open.identity();
         self.history.get_or_insert_default().own_uuid = Some(own);
@@ -111,7 +119,7 @@ impl Opening<'_> {
                 self.disk.uuid = Some(if was_used { Uuid::new_v4() } else { own });
             }
             (Some(cause), None) => {
-                let (storage, name) = (self.disk.storage.to_string(), quoted(&self.disk.name));
+                let (storage, name) = (self.disk.storage.to_string(), quoted(&self.name));
                 return Err(Error::new(
                     ErrorKind::Lost,
                     format!(
@@ -153,7 +161,7 @@ impl Opening<'_> {
                 format!("a sync of {storage:?} failed, so written data may have been lost")
             }
         };
-        Err(loss(cause, &self.disk.name))
+        Err(loss(cause, &self.name))
     }
 
     /// A host may write any bytes, so they are judged only until one has had the chance.
@@ -173,6 +181,23 @@ impl Opening<'_> {
             None => Ok(()),
         }
     }
+}
+
+/// A size that a power cut could take back must not be recorded, or the disk would seem to shrink.
+pub fn sync_growth(open: &dyn Open, history: Option<&History>) -> Result<(), Error> {
+    let has_grown = history.is_none_or(|it| it.size_bytes < open.info().size_bytes);
+    if has_grown { open.sync_size() } else { Ok(()) }
+}
+
+/// The kernel reports a failed sync once, so that must be on record before a host acts on it.
+pub fn watch_syncs(disk: &Disk, open: &dyn Open, state: &Arc<State>) {
+    let (Some(location), state) = (disk.storage.location(), Arc::downgrade(state)) else { return };
+    open.on_sync_failure(Box::new(move || {
+        let note = |history: &mut History| _ = history.fault.get_or_insert(Fault::SyncFailed);
+        if let Some(Err(error)) = state.upgrade().map(|state| state.amend(&location, note)) {
+            tracing::error!("a restart may not know that a sync of {location:?} failed: {error}");
+        }
+    }));
 }
 
 /// `earlier`, with what an open disk now says of itself.

@@ -36,8 +36,10 @@ pub struct Known<'a> {
     pub served: &'a Model,
     /// Memory disks hold data.
     pub is_running: bool,
-    /// The number that an earlier server without a state folder gave a disk in a subsystem.
-    pub remembered: &'a dyn Fn(&str, &Disk) -> Option<u32>,
+    /// The number and the block size that a disk had in a subsystem that no longer knows it.
+    pub remembered: &'a dyn Fn(&str, &Disk) -> Option<(u32, Option<u32>)>,
+    /// Storage that has turned up at another location, as devices do after a boot.
+    pub moved: &'a Respelled,
 }
 
 /// A declaration with every number and name in place.
@@ -56,6 +58,7 @@ struct Matching<'a> {
     declared: Vec<(Export<'a>, Unstated, Option<Export<'a>>)>,
     /// Those that nothing has been matched with, and whether they were declared.
     known: BTreeMap<u32, (Export<'a>, bool)>,
+    moved: &'a Respelled,
 }
 
 impl Declaration {
@@ -87,7 +90,11 @@ impl<'a> Matching<'a> {
         // One that a call has removed or replaced stays declared, under its number.
         let served = exports(known.served).map(|export| (export.0.nsid, (export, false)));
         let before = exports(known.before).map(|export| (export.0.nsid, (export, true)));
-        Self { declared: declared.collect(), known: served.chain(before).collect() }
+        Self {
+            declared: declared.collect(),
+            known: served.chain(before).collect(),
+            moved: known.moved,
+        }
     }
 
     /// Matches by the strongest likeness first.
@@ -129,11 +136,19 @@ impl<'a> Matching<'a> {
         likeness: impl Fn(Export<'_>) -> Option<String>,
     ) -> Option<&'a Disk> {
         let mut groups = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
-        for (export, _, found) in
+        for (export, unstated, found) in
             self.declared.iter_mut().filter(|(_, it, found)| wanted(it) && found.is_none())
         {
+            // It is to be like the disk that it was.
+            let was = export.1.storage.location().and_then(|at| self.moved.get(&at));
+            let was = was.and_then(|at| {
+                self.known.values().find(|it| it.0.1.storage.location().as_ref() == Some(at))
+            });
+            let disk = was.map(|it| Disk { storage: it.0.1.storage.clone(), ..export.1.clone() });
+            let is_stated = self.known.get(&export.0.nsid).map(|it| it.0.1) == was.map(|it| it.0.1);
+            let disk = disk.filter(|_| unstated.nsid || is_stated);
             if !self.known.is_empty()
-                && let Some(alike) = likeness(*export)
+                && let Some(alike) = likeness((export.0, disk.as_ref().unwrap_or(export.1)))
             {
                 groups.entry(alike).or_default().0.push(found);
             }
@@ -173,19 +188,25 @@ impl<'a> Matching<'a> {
         let stated = self.declared.iter().filter(|(_, unstated, _)| !unstated.nsid);
         let mut taken: BTreeSet<_> = stated.map(|(export, ..)| export.0.nsid).collect();
         taken.extend(kept.keys().chain(self.known.keys()));
-        let preferred = |&((_, disk), unstated, found): &(Export<'_>, Unstated, Option<_>)| {
-            let moved = || elsewhere.find(disk)?.1.filter(|_| elsewhere.is_new(nqn));
-            let wish = || moved().or_else(|| (known.remembered)(nqn, disk));
-            (unstated.nsid && found.is_none()).then(wish).flatten().filter(|it| taken.insert(*it))
+        let recall = |&((_, disk), _, found): &(Export<'_>, Unstated, Option<Export<'_>>)| {
+            let moved = elsewhere.find(disk).and_then(|(was, nsid)| {
+                Some((nsid.filter(|_| elsewhere.is_new(nqn))?, was.block_bytes))
+            });
+            found.is_none().then(|| moved.or_else(|| (known.remembered)(nqn, disk))).flatten()
         };
-        let preferred: Vec<_> = self.declared.iter().map(preferred).collect();
+        let recalled: Vec<_> = self.declared.iter().map(recall).collect();
+        let preferred = self.declared.iter().zip(&recalled).map(|((_, unstated, _), recalled)| {
+            recalled.map(|it| it.0).filter(|nsid| unstated.nsid && taken.insert(*nsid))
+        });
+        let preferred: Vec<_> = preferred.collect();
         let most = settled.model.subsystem(nqn)?.max_namespaces.unwrap_or(u32::MAX);
         // A number that another disk has just given up is the last resort.
         let given_up = self.known.iter().filter(|(_, it)| it.1).map(|(nsid, _)| *nsid);
         let mut free = (1..=most).filter(|nsid| !taken.contains(nsid)).chain(given_up);
 
-        for (&((namespace, disk), unstated, found), preferred) in
-            self.declared.iter().zip(preferred)
+        let wishes = preferred.into_iter().zip(recalled);
+        for (&((namespace, disk), unstated, found), (preferred, recalled)) in
+            self.declared.iter().zip(wishes)
         {
             if let Some(holder) = kept.get(&namespace.nsid).filter(|_| !unstated.nsid) {
                 let error = Error::invalid(format!(
@@ -202,8 +223,9 @@ impl<'a> Matching<'a> {
             };
             let mut disk = disk.clone();
             let earlier = found.map(|it| it.1).or_else(|| elsewhere.find(&disk).map(|it| it.0));
-            if let Some(earlier) = earlier.filter(|_| unstated.block_size) {
-                disk.block_bytes = earlier.block_bytes.or(disk.block_bytes);
+            if unstated.block_size {
+                let earlier = earlier.map_or(recalled.and_then(|it| it.1), |it| it.block_bytes);
+                disk.block_bytes = earlier.or(disk.block_bytes);
             }
             if let Some(default) = unstated.name {
                 let own = found.filter(|it| it.0.nsid == nsid).map(|it| it.1);

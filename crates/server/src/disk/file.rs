@@ -254,6 +254,14 @@ impl Open for FileDisk {
         })
     }
 
+    fn sync_size(&self) -> Result<(), Error> {
+        Ok(FileDisk::sync_size(self)?)
+    }
+
+    fn on_sync_failure(&self, hook: Box<dyn Fn() + Send + Sync>) {
+        FileDisk::on_sync_failure(self, hook);
+    }
+
     fn inherit_fault(&self, fault: longbus_block::Error) {
         FileDisk::inherit_fault(self, fault);
     }

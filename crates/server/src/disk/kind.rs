@@ -177,6 +177,14 @@ pub trait Open: Backend {
         None
     }
 
+    /// Makes its present size durable. This may wait.
+    fn sync_size(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Has `hook` run before any host hears that a sync has failed. The hook may wait.
+    fn on_sync_failure(&self, _hook: Box<dyn Fn() + Send + Sync>) {}
+
     /// Takes on a loss of data that the process before this one had found.
     fn inherit_fault(&self, _fault: longbus_block::Error) {}
 }

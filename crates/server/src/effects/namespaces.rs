@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::num::NonZero;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use longbus_block::{Backend, FileRecord, Info, Record};
@@ -76,13 +76,11 @@ impl Presentation {
         options.ana_group = namespace.ana_group;
         options.hosts.clone_from(&namespace.hosts);
         options.disable_reservations = namespace.disable_reservations;
-        // Two subsystems may each have a namespace with this UUID.
-        let own = Uuid::new_v5(&uuid, namespace.subsystem.as_bytes());
         let in_file = |path| Arc::new(FileRecord::new(path)) as Arc<dyn Record>;
         options.reservation_record = match (&namespace.reservation_file, folder) {
             (Some(path), _) => Some(in_file(path.clone())),
             (None, Some(folder)) => {
-                folder.map(|it| in_file(it.join(format!("reservations-{own}.json"))))
+                folder.map(|it| in_file(reservation_file(it, uuid, &namespace.subsystem)))
             }
             (None, None) => Some(Arc::new(MemoryRecord::default())),
         };
@@ -98,6 +96,19 @@ impl Presentation {
     pub fn uuid(&self) -> Option<Uuid> {
         self.options.uuid
     }
+}
+
+/// Two subsystems may each have a namespace with one UUID.
+fn reservation_file(folder: &Path, uuid: Uuid, nqn: &str) -> PathBuf {
+    folder.join(format!("reservations-{}.json", Uuid::new_v5(&uuid, nqn.as_bytes())))
+}
+
+/// Copies a disk's persistent reservations for the subsystem that it moves to.
+pub fn carry_reservations(folder: &Path, uuid: Uuid, from: &str, to: &str) -> Result<(), Error> {
+    let [from, to] = [from, to].map(|nqn| FileRecord::new(reservation_file(folder, uuid, nqn)));
+    let copy = |stored: Vec<u8>| to.update(&mut |old| (old != stored).then(|| stored.clone()));
+    let failed = |error| Error::invalid(format!("cannot move its reservations: {error}"));
+    from.load().and_then(copy).map_err(failed)
 }
 
 fn stand_in(disk: &Disk, info: Info) -> Arc<dyn Backend> {

@@ -13,8 +13,7 @@ use crate::current::Current;
 use crate::disk::Storage;
 use crate::error::Error;
 use crate::model::{Command, Key, Model, Object};
-use crate::rpc::paths::{AnaChange, SET_ANA_STATE};
-use crate::rpc::{self, Method, Params};
+use crate::rpc::{self, Scope};
 use crate::value::{Hex, read_text};
 
 /// What SPDK's controllers report as their vendor, and as their subsystem's.
@@ -63,31 +62,17 @@ pub fn read(saved: &Value, report: &mut Report) -> Imported {
 
 /// Returns what it ignored, if anything.
 fn run(current: &mut Current, call: &Call) -> Result<Option<String>, Error> {
-    let mut params = Params::new(call.params.as_object().cloned().unwrap_or_default());
-    match rpc::method(&call.method) {
-        Some(method @ (Method::Change(_) | Method::ChangeDisk(..))) => {
-            let command = method.command(current, &mut params).expect("it makes one")?;
-            let ignored = params.finish()?;
-            match command {
-                Command::Add(Object::Listener(listener)) => current.model.listen(listener)?,
-                command => current.model.apply(command)?,
-            }
-            Ok((!ignored.is_empty()).then(|| format!("tuning ({})", ignored.join(", "))))
-        }
-        Some(Method::Tuning(check)) => {
-            check(&mut params)?;
-            let names = call.params.as_object().into_iter().flat_map(|params| params.keys());
-            Ok(Some(match names.cloned().collect::<Vec<_>>() {
-                names if names.is_empty() => "tuning".to_owned(),
-                names => format!("tuning ({})", names.join(", ")),
-            }))
-        }
-        _ if call.method == SET_ANA_STATE => {
-            let command = AnaChange::read(&mut params)?.command(&current.model)?;
-            current.model.apply(command).map(|()| None)
-        }
-        _ => Err(Error::invalid("Longbus has no counterpart")),
+    let method = rpc::method(&call.method).filter(|method| method.is_pure());
+    let method = method.ok_or_else(|| Error::invalid("Longbus has no counterpart"))?;
+    let params = call.params.as_object().cloned().unwrap_or_default();
+    let (command, ignored) = method.command(&Scope { current, ports: &[] }, &params)?;
+    match command {
+        Some(Command::Add(Object::Listener(listener))) => current.model.listen(listener)?,
+        Some(command) => current.model.apply(command)?,
+        None if ignored.is_empty() => return Ok(Some("tuning".to_owned())),
+        None => {}
     }
+    Ok((!ignored.is_empty()).then(|| format!("tuning ({})", ignored.join(", "))))
 }
 
 /// A host whose keys were not imported must not get in without them.

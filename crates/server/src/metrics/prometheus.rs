@@ -1,10 +1,15 @@
 //! A snapshot in Prometheus's text format, version 0.0.4. docs/monitoring.md lists the metrics.
 
+use std::cell::RefCell;
 use std::fmt::{self, Display, Formatter};
+use std::time::Instant;
 
 use longbus_api::snapshot::{Commands, Io, Snapshot, bucket_limit_us};
 
-pub struct Page<'a>(pub &'a Snapshot);
+use super::activity::Activity;
+
+/// With what earlier scrapes saw of the namespaces, and of the hosts.
+pub struct Page<'a>(pub &'a Snapshot, pub &'a RefCell<[Activity; 2]>);
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -37,10 +42,18 @@ impl Display for Page<'_> {
         family(f, "longbus_namespace_size_bytes", "The size that hosts see.", sizes)?;
         let failed = namespaces.iter().map(|(of, one)| (of, one.io.media_errors));
         family(f, "longbus_namespace_media_errors_total", "Failures of the storage.", failed)?;
-        let controllers = hosts.iter().map(|(of, one)| (of, one.controllers.len()));
+
+        let ([of_namespaces, of_hosts], now) = (&mut *self.1.borrow_mut(), Instant::now());
+        let namespaces = namespaces.iter().map(|(of, one)| (of, &one.io));
+        let shown = of_namespaces.shown(namespaces.clone(), now);
+        traffic(f, "longbus_namespace", namespaces.zip(&shown).filter(|it| *it.1).map(|it| it.0))?;
+        let shown = of_hosts.shown(hosts.iter().map(|(of, one)| (of, &one.io)), now);
+        let hosts = hosts.iter().zip(&shown);
+        let present =
+            hosts.clone().filter(|((_, one), shown)| **shown || !one.controllers.is_empty());
+        let controllers = present.map(|((of, one), _)| (of, one.controllers.len()));
         family(f, "longbus_host_controllers", "Connected controllers.", controllers)?;
-        traffic(f, "longbus_namespace", namespaces.iter().map(|(of, one)| (of, &one.io)))?;
-        traffic(f, "longbus_host", hosts.iter().map(|(of, one)| (of, &one.io)))
+        traffic(f, "longbus_host", hosts.filter(|it| *it.1).map(|((of, one), _)| (of, &one.io)))
     }
 }
 

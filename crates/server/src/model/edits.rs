@@ -140,8 +140,10 @@ impl Editor<'_> {
     }
 
     fn is_same(&self, old: &Disk, new: &Disk) -> bool {
-        let earlier = new.storage.location().and_then(|at| self.respelled.get(&at).cloned());
-        old.is_same_disk(new) || (earlier.is_some() && earlier == old.storage.location())
+        match new.storage.location().and_then(|at| self.respelled.get(&at)) {
+            Some(earlier) => old.storage.location().as_ref() == Some(earlier),
+            None => old.is_same_disk(new),
+        }
     }
 
     /// The running disk that `new` is a new definition of.
@@ -193,8 +195,33 @@ impl Editor<'_> {
         namespace
     }
 
+    /// Storage has one writer, and the one that a call made was there first.
+    fn yield_to_calls(&mut self) {
+        let by_call = self.model.disks().filter(|disk| self.after.disk(&disk.name).is_err());
+        let by_call: BTreeMap<_, _> =
+            by_call.filter_map(|disk| Some((disk.storage.location()?, disk.clone()))).collect();
+        for (namespace, disk) in self.after.exports() {
+            let Some(first) = disk.storage.location().and_then(|at| by_call.get(&at)) else {
+                continue;
+            };
+            let may_share = disk.storage.is_shared()
+                || disk.storage.is_read_only() && first.storage.is_read_only();
+            if !may_share && self.running.disk(&disk.name).is_err() {
+                let error = Error::invalid(format!(
+                    "a call made disk {:?} of {}; delete that one, or declare it where it is served",
+                    first.name, disk.storage
+                ));
+                if self.model.namespace(&namespace.key()).is_some_and(|it| it.disk == disk.name) {
+                    self.model.set(&namespace.key(), None);
+                }
+                self.clashes.insert(namespace.key(), error);
+            }
+        }
+    }
+
     /// Checks the result. What is newly declared comes last, so that it is what gives way.
     fn finish(mut self) -> Result<Edited, Error> {
+        self.yield_to_calls();
         let is_newcomer = |object: &&Object| {
             let key = object.key();
             matches!(key, Key::Namespace(..) | Key::Listener(..))

@@ -82,7 +82,14 @@ fn set_keys(current: &Scope<'_>, call: SetKeys) -> Result<Command, Error> {
         return Err(Error::not_found(key));
     };
     let mut keys = key_files(&current.model, [call.dhchap_key, call.dhchap_ctrlr_key, call.psk])?;
-    keys.tls = keys.tls.or_else(|| old.keys.tls.clone());
+    match keys.tls {
+        None => keys.tls.clone_from(&old.keys.tls),
+        // Replacing the TLS key alone must not drop the others.
+        Some(_) if keys.dhchap.is_none() && keys.dhchap_controller.is_none() => {
+            keys = KeyFiles { tls: keys.tls, ..old.keys.clone() };
+        }
+        Some(_) => {}
+    }
     Ok(Command::Change(Object::Host(Host { keys, ..old.clone() })))
 }
 

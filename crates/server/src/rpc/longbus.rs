@@ -55,8 +55,9 @@ fn reopen_disk(
     ReopenDisk { name, restored }: ReopenDisk,
 ) -> Result<Reopened, Error> {
     server.reopen(&name, if restored { Acceptance::Restored } else { Acceptance::AsNew })?;
-    let disk = server.effects().disks.get(&name)?;
-    Ok(Reopened { name, size_bytes: disk.open.info().size_bytes, uuid: disk.definition.uuid })
+    let disk = server.effects().disks.get(&name).ok();
+    let size_bytes = disk.as_ref().map_or(0, |it| it.open.info().size_bytes);
+    Ok(Reopened { name, size_bytes, uuid: disk.and_then(|it| it.definition.uuid) })
 }
 
 /// If it succeeds, this process ends once it has answered.

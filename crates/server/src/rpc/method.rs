@@ -1,5 +1,6 @@
 //! An entry of the table of methods: its name, parameters, reply, least role and handler.
 
+use std::any::Any;
 use std::io;
 use std::ops::Deref;
 
@@ -78,6 +79,14 @@ pub enum Codes {
     InternalIfFound,
 }
 
+/// A reply that is a [`Value`] already may be large, and is not copied.
+fn into_value<R: Serialize + 'static>(mut reply: R) -> Value {
+    match (&mut reply as &mut dyn Any).downcast_mut::<Value>() {
+        Some(value) => value.take(),
+        None => json!(reply),
+    }
+}
+
 impl Method {
     fn new(name: impl Into<String>, role: Role, handler: Handler) -> Self {
         Self { name: name.into(), role, handler, others: |_| Ok(()), codes: Codes::Plain }
@@ -120,7 +129,7 @@ impl Method {
         Self::action_named(C::METHOD, role, act)
     }
 
-    pub fn action_named<P: serde::de::DeserializeOwned, R: Serialize>(
+    pub fn action_named<P: serde::de::DeserializeOwned, R: Serialize + 'static>(
         name: impl Into<String>,
         role: Role,
         act: impl Fn(&Server, P) -> Result<R, Error> + Send + Sync + 'static,
@@ -128,7 +137,7 @@ impl Method {
         let ask = move |server: &Server, params: &mut Params| {
             let call = params.read()?;
             params.finish()?;
-            act(server, call).map(|reply| json!(reply))
+            act(server, call).map(into_value)
         };
         Self::new(name, role, Handler::Ask(Box::new(ask)))
     }

@@ -1,6 +1,6 @@
 //! The control socket. Each client has a thread, so one that waits holds up no other.
 
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -18,7 +18,8 @@ use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
 
-use super::{INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, answer, failure};
+use super::{INTERNAL_ERROR, INVALID_REQUEST, PARSE_ERROR, Replies, failure, replies};
+use crate::limits;
 use crate::server::Server;
 
 /// Room for a batch of about 20,000 calls.
@@ -124,12 +125,17 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
     let mut reader = BufReader::new(stream).take(0);
     let error = loop {
         reader.set_limit(MAX_REQUEST_BYTES);
-        match serde_json::Deserializer::from_reader(&mut reader).into_iter().next() {
+        match serde_json::Deserializer::from_reader(limits::REQUEST.json(&mut reader))
+            .into_iter()
+            .next()
+        {
             None => return Ok(()),
             Some(Ok(request)) => {
                 drop(server.succession.enter());
-                let sent =
-                    answer(server, &caller, request).map_or(Ok(()), |reply| send(stream, &reply));
+                let sent = match replies(server, &caller, request) {
+                    Replies::One(reply) => reply.map_or(Ok(()), |reply| send(stream, &reply)),
+                    Replies::Batch(replies) => send_batch(stream, replies),
+                };
                 server.succession.exit_if_replaced();
                 sent?;
             }
@@ -138,6 +144,7 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
     };
     let reply = match reader.limit() {
         0 => failure(None, INVALID_REQUEST, "the request is too large; the limit is 4 MiB".into()),
+        _ if error.is_io() => failure(None, INVALID_REQUEST, format!("Invalid request: {error}")),
         _ => failure(None, PARSE_ERROR, format!("Parse error: {error}")),
     };
     // Nothing says where the next request would start, so this is the last reply.
@@ -150,4 +157,18 @@ fn converse(stream: &UnixStream, server: &Server) -> io::Result<()> {
 
 fn send(mut stream: &UnixStream, reply: &Value) -> io::Result<()> {
     stream.write_all(format!("{reply}\n").as_bytes())
+}
+
+/// Every call of the batch is made, even if its client has gone.
+fn send_batch(stream: &UnixStream, replies: impl Iterator<Item = Value>) -> io::Result<()> {
+    let (mut out, mut sent, mut separator) = (BufWriter::new(stream), Ok(()), '[');
+    for reply in replies {
+        sent = sent.and_then(|()| write!(out, "{separator}{reply}"));
+        separator = ',';
+    }
+    sent?;
+    if separator == ',' {
+        out.write_all(b"]\n")?;
+    }
+    out.flush()
 }

@@ -1,21 +1,54 @@
 //! Bringing a server in line with its flags and its file: at its start, and at a reload.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io;
 
-use super::Server;
+use super::{Server, slips};
 use crate::change::{Circumstances, Plan};
 use crate::config::{Declaration, Known, Settled};
 use crate::current::Current;
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind};
 use crate::lock;
-use crate::model::{Edited, Key, Model, Object, Step};
+use crate::model::{Edited, Key, Model, Object, Respelled};
 use crate::state::{Record, Saved};
 
-const NOT_UP: ErrorKind = ErrorKind::System(io::ErrorKind::AddrNotAvailable);
 const IN_USE: ErrorKind = ErrorKind::System(io::ErrorKind::AddrInUse);
 const NOT_THERE: ErrorKind = ErrorKind::System(io::ErrorKind::NotFound);
+
+/// A declaration, and the one before it.
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    /// Without one, there are no edits.
+    declaration: Option<&'a Declaration>,
+    /// The subsystem of the command line.
+    flagged: Option<&'a str>,
+    before: &'a Model,
+}
+
+/// Edits that have been planned.
+struct Attempt<'a> {
+    plan: Plan<'a>,
+    settled: Settled,
+    edited: Edited,
+    /// The model that they were made to.
+    old: Model,
+}
+
+impl Attempt<'_> {
+    fn replacements(
+        &self,
+        source: &Source<'_>,
+        works: impl Fn(&Key) -> bool,
+    ) -> Vec<slips::Replacement> {
+        let declared = source.declaration.map_or(source.before, |it| &it.model);
+        slips::replacements(&self.old, &self.edited, declared, &self.plan.failures, works)
+    }
+
+    fn into_settled(self) -> Settled {
+        self.settled
+    }
+}
 
 impl Server {
     /// Starts what was saved, with the edits that have been made to its declaration since. Without
@@ -29,18 +62,26 @@ impl Server {
         flagged: Option<&str>,
     ) -> Result<(), Error> {
         let saved = self.state().saved();
-        let settled = self.settle(declaration, &saved.declared, &saved.model, flagged, false)?;
-        let mut edited = saved.model.edited(&saved.declared, &settled.model, &settled.respelled)?;
-        edited.clashes.extend(settled.clashes);
-        let circumstances = Circumstances { respelled: settled.respelled, ..Default::default() };
-        let plan = self.plan(circumstances, |it| Ok(it.model.steps_to(&edited.model, [])))?;
+        let source = Source { declaration, flagged, before: &saved.declared };
+        let mut attempt = self.attempt(&source, Some(&saved.model))?;
+        let was_served = |key: &Key| {
+            let disk = saved.model.namespace(key).and_then(|it| saved.model.disk(&it.disk).ok());
+            disk.is_some_and(|disk| disk.uuid.is_some())
+        };
+        let replaced = attempt.replacements(&source, was_served);
+        let is_typed = |it: &slips::Replacement| matches!(&it.new, Key::Namespace(nqn, _) if flagged == Some(nqn));
+        if !replaced.is_empty() && !replaced.iter().any(is_typed) {
+            let settled = slips::undo(attempt.into_settled(), &saved.declared, replaced);
+            attempt = self.plan_edit(&source, settled, Some(&saved.model))?;
+        }
+        let Attempt { plan, edited, .. } = attempt;
 
         let listeners = || plan.steps().iter().filter(|it| matches!(it.key, Key::Listener(..)));
         let is_reachable = listeners().any(|step| !plan.failures.contains_key(&step.key));
         for (key, error) in &plan.failures {
             let is_declared = declaration.is_some() && edited.declared.get(key).is_some();
             let is_fatal = match key {
-                Key::Listener(_, nqn) if error.kind == NOT_UP => {
+                Key::Listener(_, nqn) if error.kind == slips::NOT_UP => {
                     is_declared && !is_reachable && flagged == Some(nqn)
                 }
                 Key::Listener(..) => is_declared || error.kind == IN_USE,
@@ -54,15 +95,14 @@ impl Server {
                 return Err(error.clone());
             }
         }
-        let was_served = |key: &Key| {
-            let disk = saved.model.namespace(key).and_then(|it| saved.model.disk(&it.disk).ok());
-            disk.is_some_and(|disk| disk.uuid.is_some())
-        };
-        refuse_replacement(&saved.model, &edited, &plan.failures, was_served)?;
 
         let mut record = Record { declared: Some(edited.declared.clone()), ..plan.record() };
         self.forget_rest(&saved, &edited.model, &mut record);
-        plan.commit(record)?;
+        self.state().defer(record);
+        if let Err(error) = self.state().catch_up() {
+            tracing::error!("changes are refused until this is over: {error:#}");
+        }
+        plan.apply();
         self.set_declared(&mut lock(&self.declared), edited);
         Ok(())
     }
@@ -80,8 +120,10 @@ impl Server {
         let keys = saved.model.objects().map(Object::key);
         record.remove.extend(keys.filter(|key| model.get(key).is_none()));
         let in_use: BTreeSet<_> = model.disks().filter_map(|it| it.storage.location()).collect();
-        let unused =
-            saved.histories.iter().filter(|(at, it)| it.fault.is_none() && !in_use.contains(*at));
+        let unused = saved
+            .histories
+            .iter()
+            .filter(|(at, it)| !it.is_worth_keeping() && !in_use.contains(*at));
         record.histories.extend(unused.map(|(location, _)| (location.clone(), None)));
     }
 
@@ -121,22 +163,16 @@ impl Server {
         flagged: Option<&str>,
     ) -> Result<Vec<String>, Error> {
         let mut before = lock(&self.declared);
-        let served = self.current().model.clone();
-        let Settled { model: after, respelled, clashes } =
-            self.settle(declaration, &before, &served, flagged, true)?;
-        let circumstances = Circumstances { respelled: respelled.clone(), ..Default::default() };
-        let mut outcome = None;
-        let plan = self.plan(circumstances, |Current { model, offline, .. }| {
-            let edited = model.edited(&before, &after, &respelled)?;
-            let steps = model.steps_to(&edited.model, offline.keys().cloned());
-            refuse_retuning(&steps)?;
-            outcome = Some((edited, model.clone(), offline.clone()));
-            Ok(steps)
-        })?;
-        let (mut edited, old, offline) = outcome.expect("a plan has made its steps");
-        edited.clashes.extend(clashes);
-        refuse_breakage(&plan, &offline)?;
-        refuse_replacement(&old, &edited, &plan.failures, |key| !offline.contains_key(key))?;
+        let source = Source { declaration, flagged, before: &before };
+        let attempt = self.attempt(&source, None)?;
+        let offline = self.current().offline.clone();
+        slips::refuse_breakage(&attempt.plan, &offline)?;
+        slips::refuse_erasure(&attempt.old, &attempt.edited.model)?;
+        let replaced = attempt.replacements(&source, |key| !offline.contains_key(key));
+        if let Some(replacement) = replaced.into_iter().next() {
+            return Err(replacement.error);
+        }
+        let Attempt { plan, edited, .. } = attempt;
 
         let changes =
             plan.steps().iter().map(|it| format!("{} was {}", it.key, it.verb())).collect();
@@ -148,23 +184,69 @@ impl Server {
         Ok(changes)
     }
 
+    /// Plans the edits. Those of a start are made to what was `saved`, and others to what is served.
+    fn attempt(&self, source: &Source<'_>, saved: Option<&Model>) -> Result<Attempt<'_>, Error> {
+        let attempt =
+            self.plan_edit(source, self.settle(source, saved, &Respelled::new())?, saved)?;
+        let strays = slips::Strays::of(&attempt.old, &attempt.edited.model, &attempt.plan.failures);
+        if strays.is_empty() || source.declaration.is_none() {
+            return Ok(attempt);
+        }
+        drop(attempt);
+        self.plan_edit(source, self.settle(source, saved, &strays.recognise())?, saved)
+    }
+
+    fn plan_edit(
+        &self,
+        source: &Source<'_>,
+        settled: Settled,
+        saved: Option<&Model>,
+    ) -> Result<Attempt<'_>, Error> {
+        let circumstances =
+            Circumstances { respelled: settled.respelled.clone(), ..Default::default() };
+        let mut outcome = None;
+        let plan = self.plan(circumstances, |Current { model, offline, .. }| {
+            let old = saved.unwrap_or(model);
+            let edited = old.edited(source.before, &settled.model, &settled.respelled)?;
+            let steps = model.steps_to(&edited.model, offline.keys().cloned());
+            slips::refuse_retuning(&steps)?;
+            outcome = Some((edited, old.clone()));
+            Ok(steps)
+        })?;
+        let (mut edited, old) = outcome.expect("a plan has made its steps");
+        edited.clashes.extend(settled.clashes.clone());
+        Ok(Attempt { plan, settled, edited, old })
+    }
+
     fn settle(
         &self,
-        declaration: Option<&Declaration>,
-        before: &Model,
-        served: &Model,
-        flagged: Option<&str>,
-        is_running: bool,
+        source: &Source<'_>,
+        saved: Option<&Model>,
+        moved: &Respelled,
     ) -> Result<Settled, Error> {
+        let Source { declaration, flagged, before } = *source;
         let Some(declaration) = declaration else {
             return Ok(Settled { model: before.clone(), ..Settled::default() });
         };
+        let state = self.state();
         // Exports on the command line are numbered in their order, unless a state folder knows them.
         let remembered = |nqn: &str, disk: &Disk| {
-            let history = self.state().history(&disk.storage.location()?)?;
-            history.numbers.get(nqn).copied().filter(|_| flagged != Some(nqn))
+            let location = disk.storage.location().filter(|_| flagged != Some(nqn))?;
+            let is_local = !state.keeps_model() && !disk.storage.is_shared();
+            let open = is_local.then(|| disk.storage.open(disk).ok()).flatten();
+            let by_uuid = open.and_then(|open| state.history_by_uuid(open.info().uuid));
+            let history = by_uuid.or_else(|| state.history(&location))?;
+            Some((*history.numbers.get(nqn)?, history.block_bytes))
         };
-        declaration.settle(&Known { before, served, is_running, remembered: &remembered })
+        let served = saved.cloned().unwrap_or_else(|| self.current().model.clone());
+        let is_running = saved.is_none();
+        declaration.settle(&Known {
+            before,
+            served: &served,
+            is_running,
+            remembered: &remembered,
+            moved,
+        })
     }
 
     fn set_declared(&self, declared: &mut Model, edited: Edited) {
@@ -174,67 +256,4 @@ impl Server {
         }
         self.current().clashes = edited.clashes;
     }
-}
-
-fn refuse_retuning(steps: &[Step]) -> Result<(), Error> {
-    let is_retuned = |step: &&Step| matches!((&step.old, &step.new), (Some(old @ Object::Transport(_)), Some(new)) if old != new);
-    match steps.iter().find(is_retuned) {
-        Some(Step { key, .. }) => Err(Error::invalid(format!(
-            "the settings of {key} cannot change while it runs; restart to apply them"
-        ))),
-        None => Ok(()),
-    }
-}
-
-/// Refuses to take offline what works, and to add anything broken but a disk or an address, which
-/// may be yet to come.
-fn refuse_breakage(plan: &Plan<'_>, offline: &BTreeMap<Key, Error>) -> Result<(), Error> {
-    for step in plan.steps().iter().filter(|step| !offline.contains_key(&step.key)) {
-        let Some(error) = plan.failures.get(&step.key) else { continue };
-        let may_come = match step.key {
-            Key::Disk(_) | Key::Namespace(..) => true,
-            Key::Listener(..) => error.kind == NOT_UP,
-            _ => false,
-        };
-        if step.old.is_some() {
-            return Err(error.clone().at(format!("{} works, and would go offline", step.key)));
-        }
-        if !may_come {
-            return Err(error.clone());
-        }
-    }
-    Ok(())
-}
-
-/// Refuses edits that take away a namespace or a listener that `works`, and bring one that cannot
-/// start. That is what a mistyped path or address looks like.
-fn refuse_replacement(
-    old: &Model,
-    edited: &Edited,
-    failures: &BTreeMap<Key, Error>,
-    works: impl Fn(&Key) -> bool,
-) -> Result<(), Error> {
-    let new = &edited.model;
-    let is_in_both = |key: &Key| match (old.namespace(key), new.namespace(key)) {
-        (Some(was), Some(is)) => (old.disk(&was.disk).ok().zip(new.disk(&is.disk).ok()))
-            .is_some_and(|(was, is)| was.storage.is_same(&is.storage) || was.uuid == is.uuid),
-        _ => old.get(key).is_some() && new.get(key).is_some(),
-    };
-    let broken = failures.iter().filter(|(key, _)| !is_in_both(key)).chain(&edited.clashes);
-    let mut broken =
-        broken.filter(|(key, _)| matches!(key, Key::Namespace(..) | Key::Listener(..))).peekable();
-    if broken.peek().is_none() {
-        return Ok(());
-    }
-    let gone = old.objects().map(Object::key).filter(|key| !is_in_both(key) && works(key));
-    let gone: Vec<_> = gone.collect();
-    for (key, error) in broken {
-        let is_alike = |other: &&Key| std::mem::discriminant(*other) == std::mem::discriminant(key);
-        if let Some(gone) = gone.iter().find(is_alike) {
-            return Err(error
-                .clone()
-                .at(format!("{gone} would give way to one that cannot start")));
-        }
-    }
-    Ok(())
 }

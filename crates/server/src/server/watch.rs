@@ -25,18 +25,28 @@ const MOST_STUCK: usize = 16;
 pub fn watch(server: &Arc<Server>) -> io::Result<()> {
     let (watched, news) = (Arc::downgrade(server), server.effects().target.faults());
     let look = move || {
-        let mut noted = BTreeMap::new();
+        let (mut noted, mut has_news) = (BTreeMap::new(), false);
         while let Some(server) = running(&watched) {
             raise_alarms(&server);
             note_news(&server, &mut noted);
             drop(server);
-            thread::sleep(SHORTEST_LOOK_INTERVAL);
-            if news.recv_timeout(LOOK_INTERVAL) == Err(RecvTimeoutError::Disconnected) {
-                return;
+            if has_news {
+                thread::sleep(SHORTEST_LOOK_INTERVAL);
             }
+            has_news = match news.recv_timeout(LOOK_INTERVAL) {
+                Err(RecvTimeoutError::Disconnected) => return,
+                heard => heard.is_ok(),
+            };
         }
     };
     thread::Builder::new().name("longbus-watch".into()).spawn(look)?;
+    let watched = Arc::downgrade(server);
+    let catch_up = move || {
+        while running(&watched).is_some_and(|server| server.state().catch_up().is_err()) {
+            thread::sleep(RETRY_INTERVAL);
+        }
+    };
+    thread::Builder::new().name("longbus-state".into()).spawn(catch_up)?;
     let watched = Arc::downgrade(server);
     let retry = move || {
         let under_way = Arc::default();

@@ -91,9 +91,7 @@ impl Predecessor {
         server.effects().target.resume();
 
         drop(ManuallyDrop::into_inner(disks));
-        if let Err(error) = server.state().append(record) {
-            tracing::error!("{error}");
-        }
+        server.state().defer(record);
         let path = settings.control.clone();
         let control = control.zip(path).map(|((own, inode), at)| Socket::inherit(own, at, inode));
         Ok(Started { server, source, control, metrics })
@@ -143,7 +141,7 @@ impl Predecessor {
     /// Returns what is still offline. The server has logged why.
     fn reopen(&mut self, server: &Server) -> Vec<String> {
         if !self.postponed.is_empty()
-            && let Err(error) = server.reload(None, None)
+            && let Err(error) = server.start_again(&Vec::from_iter(self.postponed.iter().cloned()))
         {
             tracing::error!("cannot open what the old process had: {error}");
         }

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 
@@ -15,12 +16,14 @@ const SLACK_BYTES: u64 = 64 << 10;
 
 pub struct Folder {
     /// The folder, which is locked for as long as any copy of this descriptor is open.
-    folder: File,
+    folder: Arc<File>,
     path: PathBuf,
     saved: Saved,
     /// `None` until this process has written the file afresh, and after a write has failed.
     open: Option<(File, Body)>,
     rewrite_at_bytes: u64,
+    /// `saved` has something that the file lacks.
+    is_behind: bool,
 }
 
 impl Folder {
@@ -56,16 +59,23 @@ impl Folder {
                 )
             })?,
         };
-        Ok(Self { folder, path, saved, open: None, rewrite_at_bytes: 0 })
+        Ok(Self {
+            folder: folder.into(),
+            path,
+            saved,
+            open: None,
+            rewrite_at_bytes: 0,
+            is_behind: false,
+        })
     }
 
     pub fn path(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
 
-    /// A copy of the descriptor that holds its lock.
-    pub fn share(&self) -> io::Result<File> {
-        self.folder.try_clone()
+    /// The descriptor that holds its lock.
+    pub fn lock(&self) -> Arc<File> {
+        self.folder.clone()
     }
 
     pub fn saved(&self) -> &Saved {
@@ -95,6 +105,21 @@ impl Folder {
         Ok(())
     }
 
+    /// Takes a record that is in force already. The next write includes it.
+    pub fn defer(&mut self, record: Record) {
+        let earlier = self.saved.clone();
+        self.saved.replay(record);
+        if self.saved != earlier {
+            self.is_behind = true;
+            self.open = None;
+        }
+    }
+
+    /// Writes what was deferred, if anything was.
+    pub fn catch_up(&mut self) -> Result<()> {
+        if self.is_behind { self.replace(self.saved.clone()) } else { Ok(()) }
+    }
+
     /// Writes the file afresh, and returns once it is durable.
     fn replace(&mut self, saved: Saved) -> Result<()> {
         self.open = None;
@@ -113,6 +138,7 @@ impl Folder {
         self.rewrite_at_bytes = body.bytes * 2 + SLACK_BYTES;
         self.open = Some((file, body));
         self.saved = saved;
+        self.is_behind = false;
         Ok(())
     }
 

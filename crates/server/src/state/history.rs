@@ -25,9 +25,16 @@ pub struct History {
     pub fault: Option<Fault>,
     /// Hosts have had its first bytes, so those say nothing of what it is.
     pub served_plain: bool,
-    /// Its namespace identifier in each subsystem, where no state folder holds the model.
+    /// Its namespace identifier in each subsystem.
     #[serde(skip_serializing_if = "is_default")]
     pub numbers: BTreeMap<String, u32>,
+}
+
+impl History {
+    /// Whether it says more than the storage would say by itself.
+    pub fn is_worth_keeping(&self) -> bool {
+        self.fault.is_some() || self.uuid != self.own_uuid
+    }
 }
 
 /// A loss of data that a disk must go on reporting.

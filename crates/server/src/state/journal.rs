@@ -190,11 +190,13 @@ fn migrate(records: &[u8], saved: &mut Saved) -> serde_json::Result<()> {
         let Some(disk) = disk.filter(|it| it.storage.location().as_ref() == Some(&path)) else {
             continue;
         };
+        let namespace = saved.model.namespace_of(&name);
         let history = History {
             size_bytes,
             block_bytes: disk.block_bytes,
             fault: shrunk.then_some(Fault::Shrunk),
             served_plain: disk.protection.is_none(),
+            numbers: namespace.map(|it| (it.subsystem.clone(), it.nsid)).into_iter().collect(),
             ..History::default()
         };
         saved.histories.insert(path, history);

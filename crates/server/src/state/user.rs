@@ -1,6 +1,8 @@
 //! The user's XDG state folder, where a server that has no state folder keeps each disk's history.
 //!
 //! Any number of servers share it, so each history is a file of its own, replaced by renaming.
+//! It is kept twice: by the disk's location, for when the storage is missing or replaced, and by the
+//! storage's own UUID, for when that has another location.
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
@@ -58,8 +60,21 @@ impl UserFolder {
         read(&path).inspect_err(|error| tracing::warn!("cannot use {path:?}: {error}")).ok()?
     }
 
+    /// The history of the storage that gives this UUID, wherever that was.
+    pub fn history_by_uuid(&self, own: Uuid) -> Option<History> {
+        self.history(&own.urn().to_string())
+    }
+
     /// A disk is served even if its history cannot be written.
     pub fn keep(&self, location: String, history: Option<History>) {
+        let own = history.clone().or_else(|| self.history(&location)).and_then(|it| it.own_uuid);
+        if let Some(own) = own {
+            self.keep_under(own.urn().to_string(), history.clone());
+        }
+        self.keep_under(location, history);
+    }
+
+    fn keep_under(&self, location: String, history: Option<History>) {
         let mut kept = lock(&self.kept);
         if let Some(path) = self.file(&location) {
             let written = match &history {
