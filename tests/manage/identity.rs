@@ -163,6 +163,18 @@ fn disks_that_swap_paths_keep_their_numbers_and_identifiers() {
 }
 
 #[test]
+fn a_write_to_a_number_that_has_another_disk_lands_nowhere() {
+    let folder = tempdir().unwrap();
+    put_all(folder.path(), &[("a.img", 1), ("b.img", 2)]);
+    let server = serve_file(folder.path(), &(toml(&["a.img"]) + "nsid = 1"));
+    let mut controller = server.connect();
+    let (disk, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(2).unwrap());
+    server.edit(&(toml(&["b.img"]) + "nsid = 1"), "reloaded");
+    assert!(queue.write(&disk, 0, &[9; 512]).is_err());
+    assert_eq!(server.contents(), [(1, 2)]);
+}
+
+#[test]
 fn a_restored_export_keeps_its_default_name() {
     let folder = tempdir().unwrap();
     let start = || Server::start(folder.path(), "one.img --listen tcp://127.0.0.1:0");

@@ -243,7 +243,7 @@ fn bad_requests_get_spdks_codes_and_a_cause() {
         (format!("[{}0]", "0,".repeat(2_000_000)), -32600, "limit is 500000 values"),
         (format!("[{}0]", r#"{"":0},"#.repeat(500_000)), -32600, "limit is 100000 tables"),
         (format!("[{}0]", "0,".repeat(60_000)), -32600, "limit is 50000 calls"),
-        (call(&"a".repeat(1 << 20), ""), -32601, "a…a"),
+        (call("…", "").replace("…", &"a".repeat(1 << 20)), -32601, "a…a"),
     ] {
         let error = &server.send(&request)["error"];
         assert!(error["code"] == code && error["message"].to_string().contains(cause), "{error}");

@@ -1,6 +1,8 @@
 //! Putting a change in force, once it is planned and saved.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::thread;
+use std::time::Duration;
 
 use longbus_target::Retained;
 use uuid::Uuid;
@@ -10,6 +12,10 @@ use crate::disk::Disk;
 use crate::effects::OpenDisk;
 use crate::error::Error;
 use crate::model::{Host, Key, Namespace, Object, Step};
+
+/// How long a number stays empty between two disks. The target fails a host's commands until it has identified
+/// the new disk, but Linux does that a moment before it drops the old one.
+const NUMBER_REST: Duration = Duration::from_secs(1);
 
 /// What outlasts the removal of each namespace, by its UUID and then its subsystem.
 type Kept = BTreeMap<Uuid, BTreeMap<String, Retained>>;
@@ -28,7 +34,11 @@ impl Plan<'_> {
         let was_offline = self.parts.current.lock().offline.clone();
 
         widening.into_iter().for_each(|step| self.update(step));
+        let reuses_number = restarted.iter().any(|step| self.reuses_number(step));
         let mut kept = self.stop_all(&restarted, &was_offline);
+        if reuses_number {
+            thread::sleep(NUMBER_REST);
+        }
         let mut surprises = BTreeMap::new();
         for step in restarted {
             let planned = self.failures.remove(&step.key);
@@ -55,6 +65,17 @@ impl Plan<'_> {
             // The subsystem may have gone too.
             _ = self.parts.effects.target.set_shared(nqn, shared);
         }
+    }
+
+    /// Whether a number that connected hosts use comes to mean another disk.
+    fn reuses_number(&self, step: &Step) -> bool {
+        let (Key::Namespace(nqn, _), Some(new)) = (&step.key, self.namespaces.get(&step.key))
+        else {
+            return false;
+        };
+        let effects = &self.parts.effects;
+        effects.namespaces.uuid(&step.key).is_some_and(|old| Some(old) != new.uuid())
+            && effects.target.subsystem_status(nqn).is_ok_and(|it| !it.controllers.is_empty())
     }
 
     fn stop_all(&mut self, steps: &[&Step], offline: &BTreeMap<Key, Error>) -> Kept {

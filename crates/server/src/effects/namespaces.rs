@@ -147,6 +147,11 @@ impl Namespaces {
         lock(&self.presented).contains_key(key)
     }
 
+    /// The UUID that hosts see under `key`.
+    pub fn uuid(&self, key: &Key) -> Option<Uuid> {
+        lock(&self.presented).get(key)?.options.uuid
+    }
+
     /// Whether its hosts wait for its disk.
     pub fn is_absent(&self, key: &Key) -> bool {
         lock(&self.presented).get(key).is_some_and(|it| it.is_absent)
@@ -201,7 +206,7 @@ impl Namespaces {
 
     /// Its reservations and counters, with its UUID.
     pub fn retain(&self, namespace: &Namespace) -> Option<(Uuid, Retained)> {
-        let uuid = lock(&self.presented).get(&namespace.key())?.options.uuid?;
+        let uuid = self.uuid(&namespace.key())?;
         Some((uuid, self.target.retain_namespace(&namespace.subsystem, namespace.nsid).ok()?))
     }
 
