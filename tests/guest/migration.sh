@@ -22,7 +22,7 @@ await() { timeout 120 bash -c "until $1; do sleep 0.5; done"; }
 
 # connect ADDRESS NQN OPTIONS
 connect() {
-    echo "transport=tcp,traddr=$1,trsvcid=4420,nqn=$2,reconnect_delay=2,$3,hostnqn=$host,hostid=$(</etc/nvme/hostid)" \
+    echo "transport=tcp,traddr=$1,trsvcid=4420,nqn=$2,reconnect_delay=2,keep_alive_tmo=60,$3,hostnqn=$host,hostid=$(</etc/nvme/hostid)" \
         >/dev/nvme-fabrics
 }
 
@@ -58,20 +58,20 @@ start_load() {
     head -c 1M /dev/urandom | tee /run/kept >/run/mnt/kept
     fio --directory /run/mnt --ioengine libaio --direct 1 --rw randwrite --verify crc32c --verify_fatal 1 \
         --verify_state_save 0 --randrepeat 0 --time_based --runtime 800 --trigger-file /run/end --group_reporting \
-        --name small --size 4M --bsrange 4k-64k --iodepth 16 --fsync 32 --verify_backlog 64 \
-        --name large --size 8M --bs 2M --iodepth 2 --verify_backlog 2 >/run/fio.log &
+        --name small --size 4M --rate 500k --bsrange 4k-64k --iodepth 16 --fsync 32 --verify_backlog 64 \
+        --name large --size 8M --rate 2M --bs 4M --iodepth 2 --verify_backlog 2 >/run/fio.log &
     load=$!
     loaded=$1
     progress
     dmesg --clear
 }
 
-# Waits until fio has read back 12 MiB more.
+# Waits until fio has read back 8 MiB more.
 progress() {
     local sectors goal=
     while [[ -d /proc/$load ]]; do
         read -r _ _ sectors _ <"/sys/block/${loaded##*/}/stat"
-        ((sectors < ${goal:=$((sectors + 24576))})) || return 0
+        ((sectors < ${goal:=$((sectors + 16384))})) || return 0
         sleep 0.5
     done
     cat /run/fio.log

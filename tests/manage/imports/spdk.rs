@@ -47,6 +47,7 @@ fn spdks_defaults_are_carried_over_or_named() {
     let filter = call("nvmf_set_config", json!({ "discovery_filter": "transport,svcid" }));
     let outcome = import(&saved([filter]));
     outcome.assert_skipped("firmware revision");
+    outcome.assert_skipped("reservations that hosts hold");
     let expected = json!({
         "discovery": { "listen": [], "filter": ["transport", "service"] },
         "transport": { "tcp": { "in_capsule_bytes": 4096, "io_queues": 127, "queue_depth": 128 } },
@@ -152,9 +153,17 @@ fn a_saved_block_size_counts_its_metadata() {
         json!({ "name": "d", "num_blocks": 8, "block_size": 4104, "md_size": 8, "dif_type": 1 });
     let mut saved = saved([]);
     saved["subsystems"][0]["config"][0] = call("bdev_malloc_create", disk);
+    assert_eq!(import(&saved).namespace(0)["block_size"], 4096);
+}
+
+#[test]
+fn a_memory_disk_does_not_come_back_empty_under_its_old_identifiers() {
+    let disk = json!({ "name": "d", "num_blocks": 8, "block_size": 512, "uuid": DISK_UUID });
+    let mut saved = changed(3, "namespace/eui64", "0123456789ABCDEF");
+    saved["subsystems"][0]["config"][0] = call("bdev_malloc_create", disk);
     let outcome = import(&saved);
-    outcome.assert_skipped("contents of a memory disk");
-    assert_eq!(outcome.namespace(0)["block_size"], 4096);
+    outcome.assert_skipped("identifiers of a memory disk");
+    assert_eq!(*outcome.namespace(0), json!({ "nsid": 1, "name": "d", "disk": "mem:4KiB" }));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use serde_json::Value;
 use self::calls::Call;
 use super::{Imported, Report};
 use crate::current::Current;
-use crate::disk::Storage;
+use crate::disk::{Disk, Storage};
 use crate::error::Error;
 use crate::model::{Command, Key, Model, Object};
 use crate::rpc::{self, Scope};
@@ -96,6 +96,9 @@ fn describe_subsystems(model: &mut Model, report: &mut Report) {
         if subsystem.firmware.is_none() {
             report.skip(&key, "its firmware revision, which is SPDK's version and is not saved");
         }
+        if model.namespaces(&subsystem.nqn).any(|namespace| !namespace.disable_reservations) {
+            report.skip(&key, "the reservations that hosts hold (they must register again)");
+        }
         if subsystem.ana_reporting {
             report.skip(&key, "SPDK does not save ANA states; set ana_state on each lesser path");
         }
@@ -114,11 +117,16 @@ fn describe_namespaces(model: &mut Model, report: &mut Report) {
         if namespace.nguid.is_none() && namespace.uuid != disk.uuid {
             namespace.nguid = disk.uuid.map(|uuid| Hex(uuid.into_bytes()));
         }
-        if disk.uuid.is_none() && (namespace.uuid.is_none() || namespace.nguid.is_none()) {
-            report.skip(&key, "the file lacks its uuid or nguid, so hosts see a new disk");
-        }
         if matches!(disk.storage, Storage::Memory(_)) {
-            report.skip(&key, "the contents of a memory disk; disconnect its hosts first");
+            // A host must not take an empty disk for the one that it has written.
+            namespace.uuid = None;
+            namespace.nguid = None;
+            namespace.eui64 = None;
+            let blank = Disk { uuid: None, uuid_given: false, ..disk.clone() };
+            model.set(&Key::Disk(disk.name), Some(Object::Disk(blank)));
+            report.skip(&key, "the contents and identifiers of a memory disk; hosts see a new one");
+        } else if disk.uuid.is_none() && (namespace.uuid.is_none() || namespace.nguid.is_none()) {
+            report.skip(&key, "the file lacks its uuid or nguid, so hosts see a new disk");
         }
         if let Some(record) = namespace.reservation_file.as_deref().and_then(reservations) {
             namespace.reservation_file = None;
