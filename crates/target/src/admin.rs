@@ -4,36 +4,49 @@ mod abort;
 mod authenticate;
 mod connect;
 mod discovery;
-mod events;
 mod features;
 mod identify;
 mod log;
 mod property;
 
+use std::io;
 use std::sync::Arc;
 
+use longbus_wire::Status;
 use longbus_wire::opcode::{admin, fctype};
-use longbus_wire::{Direction, Status};
 
-pub(crate) use self::authenticate::Proof;
-use crate::group::{Core, Step};
-use crate::model::Namespace;
+pub(crate) use self::abort::NOT_ABORTED;
+pub(crate) use self::authenticate::check_untrusted;
+pub(crate) use self::property::after_flush;
+use crate::clock::Clock;
+use crate::handles::RequestId;
 use crate::model::reservation::Change;
-use crate::transport::RequestId;
+use crate::model::{Namespace, Shared};
+use crate::queue::Queue;
+use crate::request::{Requests, Slot, Stage};
+use crate::statistics::Statistics;
+use crate::warnings::Warnings;
 
-/// The admin commands that we implement.
-const COMMANDS: [u8; 7] = [
-    admin::ABORT,
-    admin::GET_LOG_PAGE,
-    admin::IDENTIFY,
-    admin::SET_FEATURES,
-    admin::GET_FEATURES,
-    admin::ASYNC_EVENT_REQUEST,
-    admin::KEEP_ALIVE,
-];
+/// How many Asynchronous Event Requests a controller holds at once. They have no timeout (NVMe Base
+/// 2.1, section 5.1.2).
+const MAX_EVENT_REQUESTS: u8 = 4;
+
+/// One Fabrics or admin command, with the parts of its poll group that it may use.
+pub(crate) struct Admin<'a> {
+    pub shared: &'a Arc<Shared>,
+    pub group: usize,
+    pub clock: &'a Clock,
+    pub warnings: &'a mut Warnings,
+    pub totals: &'a mut Statistics,
+    pub queue: &'a mut Queue,
+    pub requests: &'a mut Requests,
+    pub id: RequestId,
+    /// It has reset its controller.
+    pub was_reset: bool,
+}
 
 /// What a command that did not fail comes to.
-enum Reply {
+pub(crate) enum Reply {
     /// Its result dwords.
     Value(u64),
     /// Its data. Any more that the host made room for is zeros.
@@ -42,82 +55,62 @@ enum Reply {
     AfterFlush,
     /// It ends as this change to a namespace's reservations does.
     AfterChange(Arc<Namespace>, Change),
-    /// A handler makes it.
+    /// It ends when there is an event to report.
+    AfterEvent,
+    /// A handler makes it, if there is one.
     Handler,
+    /// It cannot run yet, and is tried again soon.
+    Retry,
+    /// Its queue must be closed.
+    Disconnect(io::Error),
     /// It has been put where it waits.
     Later,
 }
 
-impl Core {
-    pub(crate) fn execute_admin(&mut self, id: RequestId) {
-        let reply = self.dispatch(id);
-        let slot = &mut self.slots[id];
-        let to_host = slot.command.direction(slot.len) == Direction::ControllerToHost;
-        if to_host {
-            slot.data.zero();
-        }
-        let outcome = match reply {
-            Ok(Reply::Value(value)) => {
-                slot.completion.result.set(value);
-                Ok(())
-            }
-            Ok(Reply::Data(data)) if to_host && data.len() <= slot.data.len() => {
-                slot.data.write_at(0, &data);
-                Ok(())
-            }
-            Ok(Reply::Data(_)) => Err(Status::DATA_SGL_LENGTH_INVALID),
-            Ok(Reply::AfterFlush) => {
-                slot.step = Step::FlushAll;
-                return self.execute(id);
-            }
-            Ok(Reply::AfterChange(namespace, change)) => {
-                match self.change_reservations(id, namespace, change) {
-                    Ok(()) => return,
-                    refused => refused,
-                }
-            }
-            Ok(Reply::Handler) => return self.execute(id),
-            Ok(Reply::Later) => return,
-            Err(status) => Err(status),
-        };
-        self.complete(id, outcome);
-    }
-
-    fn dispatch(&mut self, id: RequestId) -> Result<Reply, Status> {
-        let slot = &self.slots[id];
-        let (command, len, queue) = (slot.command, slot.len, self.queue(slot.queue));
+impl Admin<'_> {
+    pub fn execute(&mut self) -> Result<Reply, Status> {
+        let command = self.slot().command;
         if command.fctype() == Some(fctype::CONNECT) {
-            return self.connect(id);
+            return self.connect();
         }
-        let controller = queue.controller.clone().ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
+        let controller = self.queue.controller.clone().ok_or(Status::COMMAND_SEQUENCE_ERROR)?;
+        let is_admin_queue = self.queue.qid == 0;
         match command.fctype() {
-            Some(fctype::PROPERTY_GET) if queue.qid == 0 => {
+            Some(fctype::PROPERTY_GET) if is_admin_queue => {
                 return property::get(&controller, &command);
             }
-            Some(fctype::PROPERTY_SET) if queue.qid == 0 => {
-                return self.set_property(id, &controller);
-            }
-            Some(fctype::AUTHENTICATION_SEND) => return self.authentication_send(id, &controller),
-            Some(fctype::AUTHENTICATION_RECEIVE) => return self.authentication_receive(id),
+            Some(fctype::PROPERTY_SET) if is_admin_queue => return self.set_property(&controller),
+            Some(fctype::AUTHENTICATION_SEND) => return self.authentication_send(&controller),
+            Some(fctype::AUTHENTICATION_RECEIVE) => return self.authentication_receive(),
             Some(_) => return Err(Status::INVALID_OPCODE),
             // A host may keep a controller alive that it has not enabled.
             None if command.opcode == admin::KEEP_ALIVE => return Ok(Reply::Value(0)),
             None if !controller.state().is_running() => return Err(Status::COMMAND_SEQUENCE_ERROR),
             None => {}
         }
+        let memory = &self.slot().memory;
         match command.opcode {
-            admin::IDENTIFY => identify::identify(&self.shared, &controller, &command),
-            admin::GET_LOG_PAGE => log::get(&self.shared, &controller, queue, &command, len),
+            admin::IDENTIFY => identify::identify(self.shared, &controller, &command),
+            admin::GET_LOG_PAGE => {
+                log::get(self.shared, &controller, self.queue, &command, memory.len)
+            }
             admin::GET_FEATURES => features::get(&controller, &command),
-            admin::SET_FEATURES => features::set(&controller, &command, &slot.data),
-            admin::ASYNC_EVENT_REQUEST => self.await_event(id),
-            admin::ABORT if !controller.subsystem.is_discovery() => self.abort(id, &controller),
-            _ => self.find_handler(id).map(|()| Reply::Handler),
+            admin::SET_FEATURES => features::set(&controller, &command, &memory.data),
+            admin::ASYNC_EVENT_REQUEST => {
+                let has_room = self.count(&Stage::AwaitingEvent) < MAX_EVENT_REQUESTS.into();
+                has_room.then_some(Reply::AfterEvent).ok_or(Status::ASYNC_EVENT_LIMIT_EXCEEDED)
+            }
+            admin::ABORT if !controller.subsystem.is_discovery() => Ok(self.abort(&controller)),
+            _ => Ok(Reply::Handler),
         }
     }
-}
 
-/// Whether the core executes an admin opcode itself.
-pub(crate) fn is_own(opcode: u8) -> bool {
-    COMMANDS.contains(&opcode)
+    fn slot(&self) -> &Slot {
+        &self.requests[self.id]
+    }
+
+    /// How many requests of the queue are at `stage`.
+    fn count(&self, stage: &Stage) -> usize {
+        self.requests.at(self.queue, stage).len()
+    }
 }

@@ -3,6 +3,9 @@
 mod blocking;
 mod change;
 mod handover;
+mod keys;
+mod label;
+mod namespace_options;
 mod namespaces;
 mod ports;
 mod subsystems;
@@ -22,9 +25,11 @@ use longbus_reactor::{Reactor, mailbox};
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-pub(crate) use self::blocking::Blocking;
+use self::blocking::Blocking;
+pub use self::namespace_options::NamespaceOptions;
 pub use self::ports::Paused;
-use crate::group::{Message, Seed};
+use self::ports::Transports;
+use crate::group::{Mail, Mailboxes, Order, Seed};
 use crate::model::{Barrier, GroupHandle, Namespace, Shared, Subsystem, lock};
 use crate::options::BUFFER_BYTES;
 use crate::{Error, Options, PollGroup, Statistics, SubsystemOptions};
@@ -35,6 +40,9 @@ const MOST_DEFAULT_THREADS: usize = 8;
 /// An NVMe over Fabrics target. Dropping it is a [`shutdown`](Self::shutdown) whose result is lost.
 pub struct Target {
     pub(crate) shared: Arc<Shared>,
+    mailboxes: Mailboxes,
+    /// Locked before the configuration.
+    transports: Mutex<Transports>,
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -78,18 +86,23 @@ impl Target {
         // Compare needs one buffer beside its data.
         let pool = Pool::new(options.pool_bytes.div_ceil(BUFFER_BYTES) + 1, BUFFER_BYTES)
             .map_err(Error::system("map the buffer pool"))?;
-        let (mut handles, mut ends) = (Vec::new(), Vec::new());
+        let mut mailboxes = Vec::new();
+        let mut ends = Vec::new();
         for _ in 0..groups {
             let reactor = Reactor::new().map_err(Error::system("make an event loop"))?;
             let (mailbox, inbox) = mailbox(reactor.waker().clone());
-            handles.push(GroupHandle { mailbox, connections: 0.into() });
+            mailboxes.push(mailbox);
             ends.push((reactor, inbox));
         }
+        let handle = |mailbox: longbus_reactor::Mailbox<Mail>| GroupHandle {
+            mailbox: Arc::new(move |message| _ = mailbox.send(Mail::Message(message))),
+            connections: 0.into(),
+        };
         let open = SubsystemOptions { allow_any_host: true, ..SubsystemOptions::default() };
         let shared = Arc::new(Shared {
             options: options.clone(),
             pool,
-            groups: handles,
+            groups: mailboxes.iter().cloned().map(handle).collect(),
             config: Mutex::default(),
             offload: Default::default(),
             discovery: Arc::new(Subsystem::new(DISCOVERY_NQN, &open)),
@@ -98,38 +111,55 @@ impl Target {
             paused: false.into(),
             faults: Mutex::default(),
         });
-        let seed =
-            |(index, (reactor, inbox))| Seed { shared: shared.clone(), index, reactor, inbox };
+        let mailboxes = Mailboxes::from(mailboxes);
+        let seed = |(index, (reactor, inbox))| Seed {
+            shared: shared.clone(),
+            index,
+            reactor,
+            inbox,
+            mailboxes: mailboxes.clone(),
+        };
         let seeds = ends.into_iter().enumerate().map(seed).collect();
-        Ok((Self { shared, threads: Mutex::default() }, seeds))
+        Ok((
+            Self { shared, mailboxes, transports: Mutex::default(), threads: Mutex::default() },
+            seeds,
+        ))
     }
 
-    /// What each poll group is doing. Fails if one does not answer within `patience`.
-    pub fn statistics(&self, patience: Duration) -> Result<Vec<Statistics>, Error> {
-        let all =
-            self.ask_all(0..self.shared.groups.len(), patience, |_, it| Message::Statistics(it));
+    /// What each poll group is doing. Fails if one does not answer within `timeout`.
+    pub fn statistics(&self, timeout: Duration) -> Result<Vec<Statistics>, Error> {
+        let all = self.ask_all(0..self.shared.groups.len(), timeout, |_, it| Order::Statistics(it));
         all.map_err(Error::system("read the statistics"))
     }
 
-    /// Sends each of `groups` a message that it answers. They work side by side.
+    fn order(&self, group: usize, order: Order) {
+        self.mailboxes[group].send(Mail::Order(order));
+    }
+
+    fn order_all(&self, order: impl Fn() -> Order) {
+        (0..self.mailboxes.len()).for_each(|group| self.order(group, order()));
+    }
+
+    /// Sends each of `groups` an order that it answers. They work side by side.
     fn ask_all<T>(
         &self,
         groups: Range<usize>,
-        patience: Duration,
-        mut message: impl FnMut(usize, mpsc::Sender<T>) -> Message,
+        timeout: Duration,
+        mut order: impl FnMut(usize, mpsc::Sender<T>) -> Order,
     ) -> io::Result<Vec<T>> {
         let ask = |group| {
             let (reply, answer) = mpsc::channel();
-            self.shared.send(group, message(group, reply));
+            self.order(group, order(group, reply));
             (group, answer)
         };
-        let (start, answers) = (Instant::now(), Vec::from_iter(groups.map(ask)));
+        let start = Instant::now();
+        let answers = Vec::from_iter(groups.map(ask));
         let wait = |(group, answer): (usize, mpsc::Receiver<T>)| {
-            answer.recv_timeout(patience.saturating_sub(start.elapsed())).map_err(|why| match why {
+            answer.recv_timeout(timeout.saturating_sub(start.elapsed())).map_err(|why| match why {
                 RecvTimeoutError::Disconnected => io::Error::other("the target has stopped"),
                 RecvTimeoutError::Timeout => io::Error::new(
                     io::ErrorKind::TimedOut,
-                    format!("I/O thread {group} did not answer within {patience:?}"),
+                    format!("I/O thread {group} did not answer within {timeout:?}"),
                 ),
             })
         };
@@ -153,13 +183,14 @@ impl Target {
         let paused = self.shared.paused.load(Ordering::Relaxed);
         // No group closes a queue until all have drained: an admin queue takes its I/O queues along.
         if !paused {
-            Barrier::wait(|barrier| self.shared.broadcast(|| Message::Drain(barrier.clone())));
+            Barrier::wait(|barrier| self.order_all(|| Order::Drain(barrier.clone())));
         }
-        Barrier::wait(|barrier| self.shared.broadcast(|| Message::Stop(barrier.clone())));
+        Barrier::wait(|barrier| self.order_all(|| Order::Stop(barrier.clone())));
         for thread in mem::take(&mut *lock(&self.threads)) {
             // A panic has been printed already, and the disks still need their flush.
             let _ = thread.join();
         }
+        *lock(&self.transports) = Transports::default();
         let config = mem::take(&mut *lock(&self.shared.config));
         let mut result = Ok(());
         for subsystem in config.subsystems.values() {

@@ -1,55 +1,27 @@
 //! One I/O thread's loop.
 
 mod accept;
-mod admission;
-mod clock;
-mod core;
-mod execute;
-mod express;
-mod fused;
-mod handler;
-mod hold;
-mod inquiry;
-mod message;
+mod mail;
 mod migrate;
-mod nvm;
-mod offload;
-mod ordering;
+mod order;
 mod pause;
-mod queue;
-mod request;
-mod slots;
-mod staged;
-mod throttle;
-mod view;
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use longbus_reactor::{Event, Events, Reactor, Spin};
-use serde_json::Value;
 use slab::Slab;
 
 use self::accept::Acceptor;
-pub(crate) use self::clock::Clock;
-pub(crate) use self::core::{Action, Core};
-pub(crate) use self::fused::MAX_BLOCKS as MAX_FUSED_BLOCKS;
-pub use self::handler::{Call, Handler, Handlers};
-pub(crate) use self::message::Message;
-pub(crate) use self::migrate::Arrival;
-pub(crate) use self::nvm::COMMANDS as NVM_COMMANDS;
-pub(crate) use self::offload::Offload;
-pub(crate) use self::pause::Order;
+pub(crate) use self::order::{Endpoint, HandoverStep, Mail, Mailboxes, Order, SavedQueue};
 use self::pause::Pause;
-pub use self::queue::{Queue, QueueState};
-pub(crate) use self::request::Outcome;
-pub(crate) use self::slots::{Stage, Step};
-pub(crate) use self::staged::{MAX_COPY_BLOCKS, MAX_COPY_RANGES};
+use crate::core::{Action, Core, RETRY_INTERVAL};
+use crate::handles::{QueueId, Request, small};
 use crate::model::{Barrier, Driver, Shared};
-use crate::transport::{Cx, Group, Request};
+use crate::request::Stage;
+use crate::statistics::Statistics;
+use crate::transport::{Cx, Group, Token};
 
-/// How often requests are retried that wait for something which announces nothing.
-pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 /// How long a stopping target waits for the commands in flight to be answered.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -58,7 +30,8 @@ pub(crate) struct Seed {
     pub shared: Arc<Shared>,
     pub index: usize,
     pub reactor: Reactor,
-    pub inbox: mpsc::Receiver<Message>,
+    pub inbox: mpsc::Receiver<Mail>,
+    pub mailboxes: Mailboxes,
 }
 
 /// The queues of one thread, with their requests and their share of the pool.
@@ -68,7 +41,7 @@ pub struct PollGroup {
     core: Core,
     acceptor: Acceptor,
     /// Closed when the group has stopped, so that no sender waits for it.
-    inbox: Option<mpsc::Receiver<Message>>,
+    inbox: Option<mpsc::Receiver<Mail>>,
     /// Lent out while its events are handled.
     events: Option<Events>,
     /// Who waits for the commands in flight to be answered, and since when.
@@ -86,71 +59,12 @@ struct Member {
     driver: Arc<Driver>,
 }
 
-/// What an event is for.
-#[derive(Clone, Copy)]
-pub(crate) enum Token {
-    Wake,
-    /// By port identifier.
-    Listener(u32),
-    /// By member, and the member's own token.
-    Member(u32, u32),
-}
-
-impl Token {
-    const LISTENERS: u32 = u32::MAX - 1;
-}
-
-impl From<Token> for u64 {
-    fn from(token: Token) -> Self {
-        match token {
-            Token::Wake => Reactor::WAKE_TOKEN,
-            Token::Listener(port) => Self::from(Token::LISTENERS) << 32 | Self::from(port),
-            Token::Member(member, own) => Self::from(member) << 32 | Self::from(own),
-        }
-    }
-}
-
-impl From<u64> for Token {
-    #[expect(clippy::cast_possible_truncation, reason = "it takes the two halves apart")]
-    fn from(token: u64) -> Self {
-        match ((token >> 32) as u32, token as u32) {
-            _ if token == Reactor::WAKE_TOKEN => Self::Wake,
-            (Self::LISTENERS, port) => Self::Listener(port),
-            (member, own) => Self::Member(member, own),
-        }
-    }
-}
-
-/// What a poll group holds at one moment, and has done so far.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Queues, those being torn down included.
-    pub queues: usize,
-    /// Requests in any state.
-    pub requests: usize,
-    /// Of those, how many wait for buffers.
-    pub awaiting_buffers: usize,
-    /// Buffers of the pool that requests hold.
-    pub buffers_held: usize,
-    /// Buffers that the group could take.
-    pub buffers_available: usize,
-    /// How many admin queues have ever connected.
-    pub admin_connects: u64,
-    /// How many I/O queues have.
-    pub io_connects: u64,
-    /// How many I/O commands were ever answered.
-    pub io_commands: u64,
-    /// Each transport's name and own counters.
-    pub transports: Vec<(String, Value)>,
-}
-
 impl PollGroup {
-    pub(crate) fn new(Seed { shared, index, reactor, inbox }: Seed) -> Self {
+    pub(crate) fn new(Seed { shared, index, reactor, inbox, mailboxes }: Seed) -> Self {
         Self {
             members: Slab::new(),
             core: Core::new(shared, index, reactor),
-            acceptor: Acceptor::default(),
+            acceptor: Acceptor::new(mailboxes),
             inbox: Some(inbox),
             events: Some(Events::new()),
             draining: Vec::new(),
@@ -185,15 +99,15 @@ impl PollGroup {
         self.real_time = true;
         while self.inbox.is_some() {
             if self.core.paused {
-                self.core.reactor.wait_for_wake(self.paused_patience());
+                self.core.reactor.wait_for_wake(self.pause.timeout());
                 now = Instant::now();
                 self.paused_turn(now);
                 continue;
             }
             self.core.spinning = spin.should_poll(now);
-            let patience =
-                if self.core.spinning { Some(Duration::ZERO) } else { self.patience(now) };
-            self.wait(patience);
+            let timeout =
+                if self.core.spinning { Some(Duration::ZERO) } else { self.sleep_timeout(now) };
+            self.wait(timeout);
             now = Instant::now();
             if self.turn(now) {
                 let found = std::mem::replace(&mut now, Instant::now());
@@ -203,7 +117,7 @@ impl PollGroup {
     }
 
     /// How long the thread may sleep. With nothing to look after, that is for ever.
-    fn patience(&mut self, now: Instant) -> Option<Duration> {
+    fn sleep_timeout(&mut self, now: Instant) -> Option<Duration> {
         let timed = !self.core.queues.is_empty() || self.acceptor.is_paused();
         let own = match self.core.needs_retry() {
             true => Some(RETRY_INTERVAL),
@@ -213,13 +127,13 @@ impl PollGroup {
         self.each_member(|group, cx| {
             shortest = [shortest, group.prepare_sleep(cx)].into_iter().flatten().min();
         });
-        let has_work = !self.core.actions.is_empty() || self.core.lock_released;
+        let has_work = !self.core.actions.is_empty() || self.core.locks.any_granted();
         if has_work { Some(Duration::ZERO) } else { shortest }
     }
 
-    fn wait(&mut self, patience: Option<Duration>) {
+    fn wait(&mut self, timeout: Option<Duration>) {
         let events = self.events.get_or_insert_default();
-        self.core.reactor.wait(events, patience).expect("the group's own epoll descriptor works");
+        self.core.reactor.wait(events, timeout).expect("the group's own epoll descriptor works");
     }
 
     fn turn(&mut self, now: Instant) -> bool {
@@ -227,7 +141,8 @@ impl PollGroup {
         let mut worked = false;
         self.core.clock.set_instant(now);
         for event in events.iter() {
-            (worked, self.core.spinning) = (true, false);
+            worked = true;
+            self.core.spinning = false;
             self.handle(event);
             // Answering each connection at once keeps its data in the CPU's cache.
             self.deliver();
@@ -236,7 +151,7 @@ impl PollGroup {
         self.each_member(|group, cx| worked |= group.poll(cx));
         if self.core.clock.advance(now) {
             self.core.tick();
-            self.acceptor.resume(&self.core);
+            self.acceptor.resume(&self.core.reactor);
             self.each_member(|group, cx| group.tick(cx));
         }
         if !self.stopping.is_empty() {
@@ -252,7 +167,8 @@ impl PollGroup {
         if self.core.queues.is_empty() && !self.stopping.is_empty() {
             self.members.clear();
             self.core.views.clear();
-            (self.inbox, self.stopping) = (None, Vec::new());
+            self.inbox = None;
+            self.stopping = Vec::new();
         }
         worked
     }
@@ -271,18 +187,20 @@ impl PollGroup {
 
     /// Makes the calls that the core has queued for transports. Returns whether there were any.
     fn deliver(&mut self) -> bool {
-        let any = !self.core.actions.is_empty() || !self.core.tallies.is_empty();
+        let any = !self.core.actions.is_empty() || self.core.accounting.has_tallies();
         if any {
-            self.core.io.publish();
+            self.core.views.io.publish();
             if self.real_time {
                 self.core.clock.set_instant(Instant::now());
             }
-            self.core.count_tallies();
+            let Core { accounting, queues, views, clock, .. } = &mut self.core;
+            accounting.count_tallies(queues, views, clock);
         }
         loop {
             while let Some((queue, action)) = self.core.actions.pop_front() {
-                let Some(found) = self.core.find_queue(queue) else { continue };
-                let (member, open) = (found.member, found.is_open());
+                let Some(found) = self.core.queues.find(queue) else { continue };
+                let member = found.member;
+                let open = found.is_open();
                 let group = &mut self.members[member as usize].group;
                 let cx = &mut Cx { core: &mut self.core, member };
                 match action {
@@ -293,7 +211,7 @@ impl PollGroup {
                     }
                     Action::Fetch(id) if open => group.fetch_data(cx, Request { id, queue }),
                     Action::Respond(id) | Action::Fetch(id) => cx.core.free(id),
-                    Action::Abort(id) if open && cx.core.slots.is(id, Stage::Fetching) => {
+                    Action::Abort(id) if open && cx.core.requests.is(id, &Stage::Fetching) => {
                         group.abort(cx, id);
                     }
                     Action::Abort(_) => {}
@@ -306,15 +224,18 @@ impl PollGroup {
         }
     }
 
+    /// Calls the transport of a queue, unless that has closed or gone.
+    fn if_open(&mut self, queue: QueueId, call: impl FnOnce(&mut dyn Group, &mut Cx<'_>)) {
+        let open = self.core.queues.find(queue).filter(|queue| queue.is_open());
+        if let Some(member) = open.map(|queue| queue.member) {
+            let cx = &mut Cx { core: &mut self.core, member };
+            call(self.members[member as usize].group.as_mut(), cx);
+        }
+    }
+
     fn each_member(&mut self, mut call: impl FnMut(&mut dyn Group, &mut Cx<'_>)) {
         for (index, Member { group, .. }) in &mut self.members {
             call(group.as_mut(), &mut Cx { core: &mut self.core, member: small(index) });
         }
     }
-}
-
-/// An index into one of a group's tables, none of which can reach 2^32 entries.
-#[inline]
-fn small(index: usize) -> u32 {
-    u32::try_from(index).expect("tables are bounded by the limits on connections and queues")
 }

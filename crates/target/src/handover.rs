@@ -9,6 +9,7 @@
 //! Until the new one resumes, either can be shut down and the other resumed. The caller sees to
 //! it that they never both run.
 
+mod controller;
 pub(crate) mod format;
 
 use std::io;

@@ -2,7 +2,7 @@
 //!
 //! A [`Target`] is the control side. Any thread may call it; a call that takes something away
 //! returns once nothing of it is in flight. Each I/O thread runs one [`PollGroup`], which owns its
-//! queues and takes no lock per I/O. The core names no transport: see [`transport`].
+//! queues and their requests. The core names no transport: see [`transport`].
 //!
 //! ```
 //! use std::sync::Arc;
@@ -24,23 +24,36 @@
 
 mod absent;
 mod admin;
+mod admission;
+mod clock;
 mod control;
+mod core;
 mod error;
 mod group;
+mod handler;
+mod handles;
 pub mod handover;
-mod keys;
 mod model;
+mod nvm;
 mod options;
+mod payload;
+mod queue;
+mod range_locks;
+mod request;
+mod statistics;
 mod status;
 pub mod transport;
+mod view;
+mod warnings;
 
 pub use absent::AbsentDisk;
-pub use control::{Paused, Target};
+pub use control::{NamespaceOptions, Paused, Target};
 pub use error::Error;
-pub use group::{Call, Handler, Handlers, PollGroup, Statistics};
-pub use keys::HostKeys;
+pub use group::PollGroup;
+pub use handler::{Call, Handler, Handlers};
 pub use longbus_auth as auth;
 pub use model::protection::Protection;
-pub use model::{AnaState, AnaStates, CommandTotals, IoTotals, RateLimits, Retained};
-pub use options::{DiscoveryFilter, MAX_NAMESPACES, NamespaceOptions, Options, SubsystemOptions};
+pub use model::{AnaState, AnaStates, CommandTotals, HostKeys, IoTotals, RateLimits, Retained};
+pub use options::{DiscoveryFilter, MAX_NAMESPACES, Options, SubsystemOptions};
+pub use statistics::Statistics;
 pub use status::{ControllerStatus, NamespaceStatus, QueueStatus, SubsystemStatus};

@@ -1,52 +1,59 @@
 //! What the control side and the I/O threads share.
 //!
-//! Locks are taken in this order: configuration, subsystem, then a controller or a namespace. None is held while waiting
-//! for anything, and none is taken for an I/O command that succeeds, past the first on a thread.
+//! Locks are taken in this order: configuration, subsystem, then a controller or a namespace. None is
+//! held while waiting for anything. Past its first on a thread, an I/O command that succeeds takes
+//! none of them.
 
 mod ana;
-mod claims;
-mod controller;
 mod counters;
-mod departed;
-mod inquiry;
+mod keys;
 mod locks;
+mod message;
 mod namespace;
+mod offload;
+mod port;
 pub(crate) mod protection;
 pub(crate) mod reservation;
 mod retained;
 mod rights;
 mod served;
 mod subsystem;
+mod sync;
 mod throttle;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use longbus_memory::Pool;
-use longbus_reactor::Mailbox;
 use longbus_wire::Address;
-use serde_json::Value;
 
 pub use self::ana::{AnaState, AnaStates};
-pub use self::controller::{Controller, Registers};
-pub(crate) use self::controller::{ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, Shutdown};
 pub(crate) use self::counters::{Class, Counters};
 pub use self::counters::{CommandTotals, IoTotals};
-pub(crate) use self::locks::{Claim, RangeLocks};
+pub use self::keys::Keyring;
+pub(crate) use self::locks::{Claim, DiskLocks};
+pub(crate) use self::message::{Mailbox, Message, Outcome};
 pub(crate) use self::namespace::{Gate, Namespace, Policy};
+use self::offload::Offload;
+pub use self::port::Limits;
+pub(crate) use self::port::{Driver, Hooks, Port};
 pub use self::retained::Retained;
 pub(crate) use self::retained::{GroupCounters, Lineage};
 pub(crate) use self::rights::{Need, Rights};
 pub(crate) use self::served::{Place, Served};
+pub use self::subsystem::HostKeys;
+pub(crate) use self::subsystem::controller::{
+    self, ERROR_LOG_ENTRIES, Joined, Notice, QueueRef, Shutdown,
+};
+pub use self::subsystem::controller::{Controller, Registers};
 pub(crate) use self::subsystem::{CONTROLLER_IDS, Subsystem};
+pub(crate) use self::sync::{Barrier, lock};
 pub use self::throttle::RateLimits;
 pub(crate) use self::throttle::Throttle;
 use crate::Options;
-use crate::group::{Message, Offload};
-use crate::transport::{Factory, Limits, Transport};
 
 pub(crate) struct Shared {
     pub options: Options,
@@ -65,14 +72,13 @@ pub(crate) struct Shared {
 
 /// A poll group, as other threads see it.
 pub(crate) struct GroupHandle {
-    pub mailbox: Mailbox<Message>,
+    pub mailbox: Mailbox,
     /// Connections that it has or is about to get.
     pub connections: AtomicUsize,
 }
 
 #[derive(Default)]
 pub(crate) struct Config {
-    pub factories: BTreeMap<String, Arc<dyn Factory>>,
     pub transports: BTreeMap<String, Arc<Driver>>,
     pub ports: BTreeMap<Address, Arc<Port>>,
     /// Another target's ports that are not open here yet: each identifier, and socket if it moves.
@@ -85,63 +91,13 @@ pub(crate) struct Config {
     pub generation: u64,
 }
 
-/// A transport that was created.
-pub(crate) struct Driver {
-    pub name: String,
-    pub transport: Box<dyn Transport>,
-    pub limits: Limits,
-}
-
-/// An address that is listened on.
-pub(crate) struct Port {
-    pub id: u16,
-    pub address: Address,
-    pub driver: Arc<Driver>,
-    pub options: Value,
-    /// Its connections must have a secure channel.
-    pub secure: bool,
-}
-
-/// Holds something up for as long as any clone of it exists.
-#[derive(Clone)]
-pub(crate) struct Barrier {
-    _shared: Arc<Release>,
-}
-
-struct Release(Option<Box<dyn FnOnce() + Send + Sync>>);
-
-impl Drop for Release {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|release| release());
-    }
-}
-
-impl Barrier {
-    /// `release` runs on whichever thread drops the last clone.
-    pub fn new(release: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self { _shared: Arc::new(Release(Some(Box::new(release)))) }
-    }
-
-    /// Runs `start`, then waits until every clone of its barrier has been dropped.
-    pub fn wait(start: impl FnOnce(&Self)) {
-        Self::wait_for(Duration::MAX, start);
-    }
-
-    /// As [`wait`](Self::wait), for at most `patience`. Returns whether they were dropped.
-    pub fn wait_for(patience: Duration, start: impl FnOnce(&Self)) -> bool {
-        let (open, closed) = mpsc::channel::<()>();
-        start(&Self::new(move || drop(open)));
-        closed.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Disconnected)
-    }
-}
-
 impl Shared {
     pub fn uptime(&self) -> Duration {
         self.started.elapsed().saturating_add(*lock(&self.earlier_uptime))
     }
 
     pub fn send(&self, group: usize, message: Message) {
-        self.groups[group].mailbox.send(message);
+        (self.groups[group].mailbox)(message);
     }
 
     pub fn broadcast(&self, message: impl Fn() -> Message) {
@@ -181,7 +137,9 @@ impl Shared {
     ) {
         Barrier::wait(|barrier| {
             for controller in subsystem.controllers().iter().filter(|one| chosen(one)) {
-                let (host, id, nqn) = (&controller.host_nqn, controller.id, &subsystem.nqn);
+                let host = &controller.host_nqn;
+                let id = controller.id;
+                let nqn = &subsystem.nqn;
                 tracing::info!("dropped controller {id} of host {host:?} in {nqn:?}: {reason}");
                 controller.end(self, Some(barrier));
             }
@@ -192,9 +150,4 @@ impl Shared {
         lock(&self.config).generation += 1;
         self.announce(&self.discovery, Notice::Discovery, |_| true);
     }
-}
-
-/// Locks `mutex`. A panic elsewhere is not passed on.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

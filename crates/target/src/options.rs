@@ -1,11 +1,8 @@
-//! What can be chosen when a target, subsystem or namespace is made.
-
-mod namespace;
+//! What can be chosen when a target or subsystem is made.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-pub use self::namespace::NamespaceOptions;
 use crate::{Error, Handlers};
 
 /// The highest namespace identifier of a subsystem.

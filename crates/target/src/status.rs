@@ -133,7 +133,8 @@ impl Namespace {
         let mut disk = self.info.clone();
         disk.size_bytes = self.blocks() * u64::from(disk.block_bytes);
         let Self { nsid, uuid, nguid, eui64, ana_group, .. } = *self;
-        let (limits, io) = (self.throttle.limits(), self.totals());
+        let limits = self.throttle.limits();
+        let io = self.totals();
         NamespaceStatus { nsid, uuid, nguid, eui64, ana_group, disk, reachable, limits, io }
     }
 }
@@ -148,7 +149,8 @@ impl Controller {
             peer: queue.peer,
             listener: queue.port.address.clone(),
         });
-        let (host_nqn, host_id) = (self.host_nqn.clone(), Uuid::from_bytes(self.host_id));
+        let host_nqn = self.host_nqn.clone();
+        let host_id = Uuid::from_bytes(self.host_id);
         ControllerStatus { id: self.id, host_nqn, host_id, queues: queues.collect(), io }
     }
 }

@@ -22,8 +22,9 @@
 //! [`stall_timeout`](crate::Options::stall_timeout).
 
 mod cx;
-mod handles;
+mod hooks;
 mod moving;
+mod token;
 
 use std::any::Any;
 use std::io;
@@ -40,12 +41,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use self::cx::{Answer, Cx, Data, DataMut, Leases, Payload};
-pub use self::handles::{QueueId, Request, RequestId};
+pub use self::cx::{Cx, Data, DataMut};
 pub use self::moving::{Leaving, Moved};
-pub use crate::group::{Queue, QueueState};
-pub use crate::keys::Keyring;
-pub use crate::model::{Controller, Registers};
+pub(crate) use self::token::Token;
+pub use crate::handles::{Answer, QueueId, Request, RequestId};
+pub use crate::model::{Controller, Keyring, Limits, Registers};
+pub use crate::payload::{Leases, Payload};
+pub use crate::queue::{Queue, QueueState};
 
 /// Reads the options of a transport or listener: a JSON object, or null for the defaults.
 pub fn parse_options<T: DeserializeOwned + Default>(options: &Value) -> io::Result<T> {
@@ -115,23 +117,6 @@ pub trait Transport: Send + Sync {
 
     /// A namespace was removed.
     fn namespace_removed(&self, _nqn: &str, _nsid: u32) {}
-}
-
-/// The sizes that the core offers to a transport's hosts, and holds them to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The most entries of a queue.
-    pub queue_depth: u16,
-    /// The most I/O queues of a controller.
-    pub io_queues: u16,
-}
-
-impl Limits {
-    /// Raises values below what NVMe requires: two entries, and one queue.
-    pub fn new(queue_depth: u16, io_queues: u16) -> Self {
-        Self { queue_depth: queue_depth.max(2), io_queues: io_queues.max(1) }
-    }
 }
 
 /// An address that is listened on until this is dropped. Its descriptor is readable while

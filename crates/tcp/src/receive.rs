@@ -79,8 +79,16 @@ pub(crate) struct Inflow<'a> {
 
 impl Receiver {
     pub fn new(queue: QueueId, capsule_limit: u32) -> Self {
-        let (framing, carried, transfers, current, awaited, asked_bytes) = Default::default();
-        Self { queue, capsule_limit, framing, carried, transfers, current, awaited, asked_bytes }
+        Self {
+            queue,
+            capsule_limit,
+            framing: Default::default(),
+            carried: Default::default(),
+            transfers: Default::default(),
+            current: Default::default(),
+            awaited: Default::default(),
+            asked_bytes: Default::default(),
+        }
     }
 
     /// What must stand before the next bytes that are [consumed](Self::consume).

@@ -1,4 +1,4 @@
-//! The Connect command.
+//! The Connect command (NVMe Base 2.1, section 6.3).
 
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -8,16 +8,15 @@ use longbus_wire::fabrics::{ANY_CONTROLLER, Connect, ConnectData, DISCOVERY_NQN,
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Status, text};
 
-use super::Reply;
-use crate::group::{Core, QueueState};
-use crate::model::{Controller, Joined, QueueRef, lock};
-use crate::transport::{QueueId, RequestId};
+use super::{Admin, Reply};
+use crate::model::{Controller, lock};
+use crate::queue::QueueState;
 
 /// How long a Connect waits for an earlier queue with its identifier to go: the host may have
 /// closed that one just before, on another thread.
-const REUSE_PATIENCE: Duration = Duration::from_secs(1);
+const REUSE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a Connect waits for controller identifiers to be claimed from other servers.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(5);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 /// In the result of a refusal: the offset is in the data, not in the command.
 const IN_DATA: usize = 1 << 16;
 
@@ -37,38 +36,22 @@ fn invalid(offset: usize, reason: &'static str) -> Refusal {
     Refusal { status: Status::CONNECT_INVALID_PARAMETERS, offset, reason }
 }
 
-impl Core {
-    pub(super) fn connect(&mut self, id: RequestId) -> Result<Reply, Status> {
-        let slot = &self.slots[id];
-        let (queue_id, connect, mut data) =
-            (slot.queue, Connect::from(slot.command), ConnectData::default());
-        if self.queue(queue_id).controller.is_some() {
+impl Admin<'_> {
+    pub(super) fn connect(&mut self) -> Result<Reply, Status> {
+        let slot = self.slot();
+        let connect = Connect::from(slot.command);
+        if self.queue.controller.is_some() {
             return Err(Status::COMMAND_SEQUENCE_ERROR);
         }
-        if slot.data.len() != size_of::<ConnectData>() {
+        if slot.memory.data.len() != size_of::<ConnectData>() {
             return Err(Status::DATA_SGL_LENGTH_INVALID);
         }
-        slot.data.read_at(0, data.as_mut_bytes());
-        let patience = if connect.qid == 0 { CLAIM_PATIENCE } else { REUSE_PATIENCE };
-        let refused = match self.join(queue_id, &connect, &data) {
-            Ok(Some(controller)) => {
-                let (now, cntlid) = (self.clock.now(), controller.id);
-                let demand = self.demand_proof(queue_id, &controller);
-                let queue = self.queue_mut(queue_id);
-                (queue.state, queue.controller) = (QueueState::Active, Some(controller));
-                (queue.qid, queue.depth) = (connect.qid.get(), connect.sqsize.get() + 1);
-                queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
-                (queue.head, queue.since) = (1, now);
-                match queue.qid {
-                    0 => self.totals.admin_connects += 1,
-                    _ => self.totals.io_connects += 1,
-                }
-                return Ok(Reply::Value(u64::from(cntlid) | demand));
-            }
-            Ok(None) if !self.clock.has_passed(slot.since, patience) => {
-                self.block(id);
-                return Ok(Reply::Later);
-            }
+        let mut data = ConnectData::default();
+        slot.memory.data.read_at(0, data.as_mut_bytes());
+        let timeout = if connect.qid == 0 { CLAIM_TIMEOUT } else { REUSE_TIMEOUT };
+        let refused = match self.join(&connect, &data) {
+            Ok(Some(controller)) => return Ok(self.activate(&connect, controller)),
+            Ok(None) if !self.clock.has_passed(slot.since, timeout) => return Ok(Reply::Retry),
             Ok(None) if connect.qid == 0 => refusal(
                 Status::CONNECT_CONTROLLER_BUSY,
                 "no controller identifier could be claimed",
@@ -76,21 +59,42 @@ impl Core {
             Ok(None) => refusal(Status::COMMAND_SEQUENCE_ERROR, "that queue exists already"),
             Err(refused) => refused,
         };
-        let (peer, reason) = (self.queue(queue_id).peer_address(), refused.reason);
-        let (host, subsystem) = (text::read(&data.hostnqn), text::read(&data.subnqn));
-        self.warn(format_args!("refused host {host:?} at {peer} for {subsystem:?}: {reason}"));
-        self.slots[id].completion.result.set(refused.offset as u64);
+        let peer = self.queue.peer_address();
+        let reason = refused.reason;
+        let host = text::read(&data.hostnqn);
+        let subsystem = text::read(&data.subnqn);
+        self.warnings
+            .warn(format_args!("refused host {host:?} at {peer} for {subsystem:?}: {reason}"));
+        self.requests[self.id].completion.result.set(refused.offset as u64);
         Err(refused.status)
+    }
+
+    /// Makes the queue one of `controller`'s.
+    fn activate(&mut self, connect: &Connect, controller: Arc<Controller>) -> Reply {
+        let result = u64::from(controller.id) | self.demand_authentication(&controller);
+        let queue = &mut *self.queue;
+        queue.state = QueueState::Active;
+        queue.controller = Some(controller);
+        queue.qid = connect.qid.get();
+        queue.depth = connect.sqsize.get() + 1;
+        queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
+        queue.head = 1;
+        queue.since = self.clock.now();
+        match queue.qid {
+            0 => self.totals.admin_connects += 1,
+            _ => self.totals.io_connects += 1,
+        }
+        Reply::Value(result)
     }
 
     /// Puts a queue into its controller. Returns `None` if it has to wait for an identifier.
     fn join(
         &self,
-        queue: QueueId,
         connect: &Connect,
         data: &ConnectData,
     ) -> Result<Option<Arc<Controller>>, Refusal> {
-        let (port, qid) = (&self.queue(queue).port, connect.qid.get());
+        let port = &self.queue.port;
+        let qid = connect.qid.get();
         let limits = port.driver.limits;
         if connect.recfmt != 0 {
             return Err(refusal(
@@ -104,7 +108,7 @@ impl Core {
         let bad_host =
             || invalid(IN_DATA | offset_of!(ConnectData, hostnqn), "its name is not valid");
         let host_nqn = name(&data.hostnqn).ok_or_else(bad_host)?;
-        self.check_channel(queue, host_nqn, name(&data.subnqn))
+        self.check_channel(host_nqn, name(&data.subnqn))
             .map_err(|reason| refusal(Status::CONNECT_INVALID_HOST, reason))?;
         let no_subsystem = |reason| invalid(IN_DATA | offset_of!(ConnectData, subnqn), reason);
         let subsystem = match name(&data.subnqn) {
@@ -124,13 +128,7 @@ impl Core {
             }
         }
         let no_controller = |reason| invalid(IN_DATA | offset_of!(ConnectData, cntlid), reason);
-        let (at, joining) = (QueueRef { group: self.index, queue }, self.queue(queue));
-        let here = Joined {
-            at,
-            peer: joining.peer_address(),
-            port: port.clone(),
-            counters: joining.counters.clone(),
-        };
+        let here = self.queue.as_joined(self.group);
         if qid == 0 {
             if data.cntlid != ANY_CONTROLLER {
                 return Err(no_controller("it asks for a static controller"));
@@ -143,7 +141,8 @@ impl Core {
             if id.is_none() && state.claims.working {
                 return Ok(None);
             }
-            let (id, host) = (id.ok_or(busy)?, host_nqn.to_owned());
+            let id = id.ok_or(busy)?;
+            let host = host_nqn.to_owned();
             let controller =
                 Controller::new(id, subsystem.clone(), port.clone(), host, data.hostid);
             controller.state().keep_alive_ms = connect.kato.get();

@@ -8,8 +8,8 @@ use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Address, text};
 
 use crate::DiscoveryFilter;
-use crate::group::Queue;
 use crate::model::{Controller, Port, Shared, lock};
+use crate::queue::Queue;
 
 pub(super) fn page(shared: &Shared, controller: &Controller, queue: &Queue) -> Vec<u8> {
     let reached = queue.local_address().ip();

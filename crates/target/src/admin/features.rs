@@ -72,12 +72,14 @@ fn default_value(controller: &Controller, feature: u8, command: &Command) -> u32
 }
 
 pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, Status> {
-    let (feature, select) = (command.cdw10.to_bytes()[0], command.cdw10.get() >> 8 & 7);
+    let feature = command.cdw10.to_bytes()[0];
+    let select = command.cdw10.get() >> 8 & 7;
     let changeable = changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
     if matches!(feature, fid::RESERVATION_NOTIFICATION_MASK | fid::RESERVATION_PERSISTENCE) {
         return get_for_namespace(controller, command, select);
     }
-    let (state, default) = (controller.state(), default_value(controller, feature, command));
+    let state = controller.state();
+    let default = default_value(controller, feature, command);
     let value = match (select, feature) {
         (CAPABILITIES, _) => return Ok(Reply::Value(if changeable { CHANGEABLE } else { 0 })),
         (4.., _) => return Err(Status::INVALID_FIELD),
@@ -108,7 +110,8 @@ pub(super) fn set(
     command: &Command,
     data: &Buffers,
 ) -> Result<Reply, Status> {
-    let (feature, value) = (command.cdw10.to_bytes()[0], command.cdw11.get());
+    let feature = command.cdw10.to_bytes()[0];
+    let value = command.cdw11.get();
     changeable(controller, feature).ok_or(Status::INVALID_FIELD)?;
     if command.cdw10.get() & SAVE != 0 {
         return Err(Status::FEATURE_NOT_SAVEABLE);
@@ -179,7 +182,8 @@ fn get_for_namespace(
 
 fn set_for_namespace(controller: &Controller, command: &Command) -> Result<Reply, Status> {
     const KINDS_OF_NOTIFICATION: u32 = 0b1110;
-    let (nsid, value) = (command.nsid.get(), command.cdw11.get());
+    let nsid = command.nsid.get();
+    let value = command.cdw11.get();
     if command.cdw10.to_bytes()[0] == fid::RESERVATION_PERSISTENCE {
         let change = Change::persistence(value & 1 != 0);
         return Ok(Reply::AfterChange(reservable(controller, nsid)?, change));

@@ -7,10 +7,9 @@ use longbus_wire::zerocopy::{Immutable, IntoBytes};
 use longbus_wire::{Command, Status, text};
 
 use super::abort::MAX_ABORTS;
-use super::events::MAX_EVENT_REQUESTS;
-use super::{Reply, features};
-use crate::group::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
+use super::{MAX_EVENT_REQUESTS, Reply, features};
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Namespace, Shared};
+use crate::nvm::{MAX_COPY_BLOCKS, MAX_COPY_RANGES, MAX_FUSED_BLOCKS};
 
 /// Several controllers may use a namespace at once.
 const SHARED: u8 = 1;
@@ -20,7 +19,8 @@ pub(super) fn identify(
     controller: &Controller,
     command: &Command,
 ) -> Result<Reply, Status> {
-    let (structure, nsid) = (command.cdw10.to_bytes()[0], command.nsid.get());
+    let structure = command.cdw10.to_bytes()[0];
+    let nsid = command.nsid.get();
     let other_command_set = command.cdw11.to_bytes()[3] != 0;
     let subsystem = &controller.subsystem;
     // A valid identifier without a namespace gives zeros.
@@ -67,7 +67,8 @@ fn describe_controller(shared: &Shared, controller: &Controller) -> identify::Co
     const TRAFFIC_KEEPS_ALIVE: u32 = 1 << 6;
     const EXTENDED_FORMATS: u32 = 1 << 15;
     const LOG_OFFSETS: u8 = 1 << 2;
-    let (subsystem, driver) = (&controller.subsystem, &controller.port.driver);
+    let subsystem = &controller.subsystem;
+    let driver = &controller.port.driver;
     let mut id = identify::Controller::default();
     id.sn = text::spaced(&subsystem.serial);
     id.mn = text::spaced(&subsystem.model);
@@ -233,7 +234,9 @@ fn guards(namespace: &Namespace) -> identify::NvmNamespace {
 fn independent(controller: &Controller, namespace: &Namespace) -> identify::IndependentNamespace {
     let mut id = identify::IndependentNamespace::default();
     id.nsfeat = u8::from(!namespace.info.volatile_cache) << 5;
-    (id.nmic, id.nsattr, id.nstat) = (SHARED, namespace.info.read_only.into(), 1);
+    id.nmic = SHARED;
+    id.nsattr = namespace.info.read_only.into();
+    id.nstat = 1;
     id.anagrpid.set(ana_group(controller, namespace));
     id.rescap = reservation_capabilities(namespace);
     id

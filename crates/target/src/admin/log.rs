@@ -10,10 +10,12 @@ use longbus_wire::zerocopy::little_endian::U32;
 use longbus_wire::{Command, Status, text};
 
 use super::identify::bytes;
-use super::{COMMANDS, Reply, discovery, features};
+use super::{Reply, discovery, features};
 use crate::IoTotals;
-use crate::group::{NVM_COMMANDS, Queue};
+use crate::handler::ADMIN_COMMANDS;
 use crate::model::{Controller, ERROR_LOG_ENTRIES, Shared};
+use crate::nvm::COMMANDS as NVM_COMMANDS;
+use crate::queue::Queue;
 
 /// The page of management commands and their effects. We have none.
 const MANAGEMENT_EFFECTS: u8 = 0x13;
@@ -125,7 +127,8 @@ fn ana(controller: &Controller, groups_only: bool) -> Vec<u8> {
     let mut page = bytes(header);
     for (id, members) in groups {
         let mut group = AnaGroup::default();
-        (group.grpid, group.chgcnt) = (id.into(), header.chgcnt);
+        group.grpid = id.into();
+        group.chgcnt = header.chgcnt;
         group.nnsids.set(members.len().try_into().unwrap_or(u32::MAX));
         group.state = controller.ana_state(id) as u8;
         page.extend([group.as_bytes(), members.as_bytes()].concat());
@@ -165,7 +168,7 @@ fn changed_namespaces(controller: &Controller, retain: bool) -> Vec<u8> {
 
 fn effects(controller: &Controller) -> Vec<u8> {
     let mut page = Effects::default();
-    for opcode in COMMANDS {
+    for opcode in ADMIN_COMMANDS {
         page.acs[usize::from(opcode)].set(1);
     }
     for (opcode, changes_blocks) in NVM_COMMANDS {

@@ -7,10 +7,10 @@ use longbus_wire::fabrics::{cc, property};
 use longbus_wire::opcode::{admin, fctype};
 use longbus_wire::{Command, Status};
 
-use super::Reply;
-use crate::group::{Core, Outcome, Stage, Step};
-use crate::model::{Controller, Shutdown};
-use crate::transport::RequestId;
+use super::{Admin, Reply};
+use crate::model::{Controller, Outcome, Shutdown};
+use crate::queue::Queue;
+use crate::request::Step;
 
 /// The fields of CC that choose a command set, page size and arbitration. We have only the first
 /// of each.
@@ -35,65 +35,54 @@ pub(super) fn get(controller: &Controller, command: &Command) -> Result<Reply, S
     }))
 }
 
-impl Core {
-    pub(super) fn set_property(
-        &mut self,
-        id: RequestId,
-        controller: &Controller,
-    ) -> Result<Reply, Status> {
-        let slot = &self.slots[id];
-        let (queue, new) = (slot.queue, slot.command.cdw12.get());
-        if offset(&slot.command)? != property::CC {
+impl Admin<'_> {
+    pub(super) fn set_property(&mut self, controller: &Controller) -> Result<Reply, Status> {
+        let command = &self.slot().command;
+        if offset(command)? != property::CC {
             return Err(Status::INVALID_FIELD);
         }
+        let new = command.cdw12.get();
         let old = mem::replace(&mut controller.state().cc, new);
-        let (raised, dropped) = (new & !old, old & !new);
-        if raised & cc::ENABLE != 0 {
+        if new & !old & cc::ENABLE != 0 {
             let mut state = controller.state();
-            (state.fatal, state.shutdown) = (new & CC_CHOICES != 0, Shutdown::None);
+            state.fatal = new & CC_CHOICES != 0;
+            state.shutdown = Shutdown::None;
         }
-        if dropped & cc::ENABLE != 0 {
+        // A reset deletes the I/O queues (NVMe Base 2.1, section 3.7.2).
+        if old & !new & cc::ENABLE != 0 {
             controller.reset();
-            controller.close_queues(&self.shared, 1, None);
-            // A reset discards event requests without a response.
-            for request in self.queue(queue).requests.clone() {
-                if self.slots.is(request, Stage::AwaitingEvent) {
-                    self.free(request);
-                }
-            }
+            controller.close_queues(self.shared, 1, None);
+            self.was_reset = true;
         }
         if new & cc::SHUTDOWN != 0 && old & cc::SHUTDOWN == 0 {
             controller.state().shutdown = Shutdown::Flushing;
             // The flush must come after the last write that can be acknowledged.
-            let closed = self.await_others(id);
-            controller.close_queues(&self.shared, 1, Some(&closed));
-            self.slots[id].step = Step::FlushAll;
+            let closed =
+                self.requests.await_others(self.id, &self.shared.groups[self.group].mailbox);
+            controller.close_queues(self.shared, 1, Some(&closed));
+            self.requests[self.id].plan.step = Step::FlushAll;
             return Ok(Reply::Later);
         }
         Ok(Reply::Value(0))
     }
+}
 
-    /// Finishes a command that has flushed every namespace, or failed to.
-    pub(crate) fn flushed_all(&self, id: RequestId, outcome: Outcome) -> Outcome {
-        let slot = &self.slots[id];
-        let queue = self.queue(slot.queue);
-        let Some(controller) = queue.controller.as_ref().filter(|_| queue.qid == 0) else {
-            return outcome;
-        };
-        if slot.command.opcode == admin::SET_FEATURES && outcome.is_err() {
-            controller.write_through.store(false, Ordering::Relaxed);
-        }
-        if slot.command.fctype() != Some(fctype::PROPERTY_SET) {
-            return outcome;
-        }
-        // The property was set either way. A shutdown that could not flush never completes.
-        let mut state = controller.state();
-        if state.shutdown == Shutdown::Flushing {
-            match outcome {
-                Ok(()) => state.shutdown = Shutdown::Complete,
-                Err(_) => state.fatal = true,
-            }
-        }
-        Ok(())
+/// Finishes a command that has flushed every namespace, or failed to.
+pub(crate) fn after_flush(queue: &Queue, command: &Command, outcome: Outcome) -> Outcome {
+    let Some(controller) = queue.controller().filter(|_| queue.qid == 0) else { return outcome };
+    if command.opcode == admin::SET_FEATURES && outcome.is_err() {
+        controller.write_through.store(false, Ordering::Relaxed);
     }
+    if command.fctype() != Some(fctype::PROPERTY_SET) {
+        return outcome;
+    }
+    // The property was set either way. A shutdown that could not flush never completes.
+    let mut state = controller.state();
+    if state.shutdown == Shutdown::Flushing {
+        match outcome {
+            Ok(()) => state.shutdown = Shutdown::Complete,
+            Err(_) => state.fatal = true,
+        }
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use longbus_memory::{Buffer, Buffers};
 use longbus_reactor::{Events, Reactor};
 
 use crate::Error;
-use crate::group::RETRY_INTERVAL;
+use crate::core::RETRY_INTERVAL;
 
 pub(crate) struct Blocking {
     channel: Box<dyn Channel>,
@@ -75,7 +75,8 @@ impl Blocking {
     }
 
     fn complete(&mut self, op: Op) -> io::Result<Completion> {
-        let (mut events, mut done) = (Events::new(), Vec::new());
+        let mut events = Events::new();
+        let mut done = Vec::new();
         let mut unsent = Some(op);
         loop {
             match unsent.take().map(|op| self.channel.submit(&mut self.io, op)) {

@@ -85,7 +85,8 @@ impl Target {
         draft.info = draft.backend.info();
         draft.check_follows(served)?;
         let reservations = draft.open_reservations(Some(old.lineage.reservations()))?;
-        let (lineage, throttle) = (old.lineage.clone(), old.throttle.clone());
+        let lineage = old.lineage.clone();
+        let throttle = old.throttle.clone();
         let namespace = Arc::new(draft.finish(old.nsid, reservations, lineage, throttle));
         let mut state = subsystem.state();
         if !state.namespaces.get(&old.nsid).is_some_and(|now| Arc::ptr_eq(now, old)) {
@@ -135,10 +136,12 @@ impl Served {
 impl Draft<'_> {
     /// Checks that hosts could take it for the namespace that they have.
     fn check_follows(&self, served: &Served) -> Result<(), Error> {
-        let (Served { subsystem, namespace: old, .. }, options) = (served, self.options);
+        let Served { subsystem, namespace: old, .. } = served;
+        let options = self.options;
         let Namespace { nsid, .. } = **old;
         subsystem.check_identifier("ANA group", options.ana_group.unwrap_or(nsid))?;
-        let (old_bytes, new_bytes) = (old.disk_bytes(), self.info.size_bytes);
+        let old_bytes = old.disk_bytes();
+        let new_bytes = self.info.size_bytes;
         let differences = [
             (options.nsid.is_some_and(|other| other != nsid), "have another number".into()),
             (self.uuid != old.uuid, format!("have UUID {}, not {}", self.uuid, old.uuid)),

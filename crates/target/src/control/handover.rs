@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crate::group::{Arrival, Message, Order};
+use crate::group::{Endpoint, HandoverStep, Order, SavedQueue};
 use crate::handover::{Parcel, format, malformed};
 use crate::model::{Barrier, Controller, Notice, Port, Subsystem, lock};
 use crate::{Error, Target};
@@ -16,13 +16,15 @@ type Ports = BTreeMap<u16, Arc<Port>>;
 
 impl Target {
     /// Describes every listener, with the sockets of those that can move. Fails if an I/O thread does
-    /// not answer within `patience`.
-    pub fn save_ports(&self, patience: Duration) -> Result<Parcel, Error> {
+    /// not answer within `timeout`.
+    pub fn save_ports(&self, timeout: Duration) -> Result<Parcel, Error> {
         let save = || {
-            let (mut ports, mut descriptors) = (Vec::new(), Vec::new());
-            let order = |_, reply| Message::Handover(Order::SavePorts(reply));
-            for (port, descriptor) in self.ask_all(0..1, patience, order)?.remove(0)? {
-                let (address, moves) = (port.address.to_string(), descriptor.is_some());
+            let mut ports = Vec::new();
+            let mut descriptors = Vec::new();
+            let order = |_, reply| Order::Handover(HandoverStep::SavePorts(reply));
+            for (port, descriptor) in self.ask_all(0..1, timeout, order)?.remove(0)? {
+                let address = port.address.to_string();
+                let moves = descriptor.is_some();
                 ports.push(format::Port { address, id: port.id, moves });
                 descriptors.extend(descriptor);
             }
@@ -49,29 +51,30 @@ impl Target {
     }
 
     /// Stops accepting, reading and starting commands, and waits until those that have started
-    /// are done. It waits for no host. If a disk takes longer than `patience`, the target resumes.
+    /// are done. It waits for no host. If a disk takes longer than `timeout`, the target resumes.
     ///
     /// Calls that wait for connections to close may not return until [`resume`](Self::resume).
-    pub fn pause(&self, patience: Duration) -> Result<(), Error> {
+    pub fn pause(&self, timeout: Duration) -> Result<(), Error> {
         self.shared.paused.store(true, Relaxed);
-        self.order_all(Order::Pause, patience)
+        self.pause_groups(timeout)
     }
 
     /// Goes on serving after a pause, with what was saved or restored.
     pub fn resume(&self) {
         self.shared.paused.store(false, Relaxed);
-        self.shared.broadcast(|| Message::Handover(Order::Resume));
+        self.order_all(|| Order::Handover(HandoverStep::Resume));
     }
 
     /// Takes a copy of a paused target's controllers, reservations and counters, and of the
     /// connections that can move, with the commands that they have under way. Fails if an I/O
-    /// thread does not answer within `patience`.
-    pub fn save(&self, patience: Duration) -> Result<Parcel, Error> {
+    /// thread does not answer within `timeout`.
+    pub fn save(&self, timeout: Duration) -> Result<Parcel, Error> {
         self.check_paused()?;
         let save = || {
-            let (mut groups, mut descriptors) = (Vec::new(), Vec::new());
-            let order = |_, reply| Message::Handover(Order::Save(reply));
-            for answer in self.ask_all(0..self.shared.groups.len(), patience, order)? {
+            let mut groups = Vec::new();
+            let mut descriptors = Vec::new();
+            let order = |_, reply| Order::Handover(HandoverStep::Save(reply));
+            for answer in self.ask_all(0..self.shared.groups.len(), timeout, order)? {
                 let (group, sockets) = answer?;
                 groups.push(group);
                 descriptors.extend(sockets);
@@ -98,16 +101,15 @@ impl Target {
         self.restore_all(parcel).map_err(Error::system("take the connections over"))
     }
 
-    /// Makes sure that a saved target changes no disk again: it closes connections that are
-    /// writing straight into a disk's memory. If that takes longer than `patience`, it resumes.
-    pub fn release(&self, patience: Duration) -> Result<(), Error> {
-        self.check_paused()?;
-        self.order_all(Order::Release, patience)
+    /// Confirms that a saved target changes no disk again, which holds for as long as it is paused.
+    pub fn release(&self, _timeout: Duration) -> Result<(), Error> {
+        self.check_paused()
     }
 
     fn restore_all(&self, parcel: Parcel) -> io::Result<()> {
         let saved: format::Target = parcel.state()?;
-        let (subsystems, mut config) = (self.all_subsystems(), lock(&self.shared.config));
+        let subsystems = self.all_subsystems();
+        let mut config = lock(&self.shared.config);
         let ports: Ports = config.ports.values().map(|port| (port.id, port.clone())).collect();
         config.generation = saved.discovery_generation;
         drop(config);
@@ -118,9 +120,10 @@ impl Target {
                 None => return Err(malformed(format_args!("there is no subsystem {nqn:?}"))),
             }
         }
+        let transports = lock(&self.transports).created.clone();
         let count = self.shared.groups.len();
         let clock = saved.groups.iter().map(|group| group.clock).max().unwrap_or_default();
-        let mut arrivals: Vec<Vec<Arrival>> = (0..count).map(|_| Vec::new()).collect();
+        let mut arrivals: Vec<Vec<SavedQueue>> = (0..count).map(|_| Vec::new()).collect();
         let mut descriptors = parcel.descriptors.into_iter();
         for (index, group) in saved.groups.into_iter().enumerate() {
             for queue in group.queues {
@@ -132,12 +135,24 @@ impl Target {
                 let controller = queue.controller.as_ref().and_then(find);
                 if controller.is_some() == queue.controller.is_some() {
                     let port = port(&ports, queue.port)?;
-                    arrivals[index % count].push(Arrival { queue, port, controller, descriptor });
+                    let transport = transports.get(&port.driver.name).cloned();
+                    let transport = transport.ok_or_else(|| malformed("a transport has gone"))?;
+                    let endpoint = Endpoint { port, transport };
+                    arrivals[index % count].push(SavedQueue {
+                        queue,
+                        endpoint,
+                        controller,
+                        descriptor,
+                    });
                 }
             }
         }
         let order = |group: usize, reply| {
-            Message::Handover(Order::Restore(std::mem::take(&mut arrivals[group]), clock, reply))
+            Order::Handover(HandoverStep::Restore(
+                std::mem::take(&mut arrivals[group]),
+                clock,
+                reply,
+            ))
         };
         // The other target keeps the time.
         self.ask_all(0..count, Duration::MAX, order)?.into_iter().collect()
@@ -154,23 +169,23 @@ impl Target {
         all
     }
 
-    /// Waits for every group to carry out an order. If one cannot, the target resumes.
-    fn order_all(&self, order: fn(Barrier) -> Order, patience: Duration) -> Result<(), Error> {
+    /// Waits for every group to pause. If one cannot, the target resumes.
+    fn pause_groups(&self, timeout: Duration) -> Result<(), Error> {
         let start = |done: &Barrier| {
-            self.shared.broadcast(|| Message::Handover(order(done.clone())));
+            self.order_all(|| Order::Handover(HandoverStep::Pause(done.clone())));
         };
-        if Barrier::wait_for(patience, start) {
+        if Barrier::wait_for(timeout, start) {
             return Ok(());
         }
         let (reply, answers) = mpsc::channel();
-        self.shared.broadcast(|| Message::Handover(Order::Blame(reply.clone())));
+        self.order_all(|| Order::Handover(HandoverStep::ListBusy(reply.clone())));
         self.resume();
         drop(reply);
         let stuck: BTreeSet<_> =
-            std::iter::from_fn(|| answers.recv_timeout(patience).ok()).collect();
+            std::iter::from_fn(|| answers.recv_timeout(timeout).ok()).collect();
         let stuck = Vec::from_iter(stuck).join(", ");
         let place = if stuck.is_empty() { "an I/O thread" } else { &stuck };
-        Err(Error::Stuck(format!("commands were still under way in {place} after {patience:?}")))
+        Err(Error::Stuck(format!("commands were still under way in {place} after {timeout:?}")))
     }
 }
 
@@ -178,7 +193,8 @@ impl Subsystem {
     /// `moving` names the controllers whose admin queue moves. The rest count as having left.
     fn save(&self, moving: &BTreeSet<&(String, u16)>) -> format::Subsystem {
         let state = self.state();
-        let (mut controllers, mut departed) = (BTreeMap::new(), state.departed.in_order());
+        let mut controllers = BTreeMap::new();
+        let mut departed = state.departed.in_order();
         for (&id, controller) in &state.controllers {
             if moving.contains(&(self.nqn.clone(), id)) && !controller.state().ended {
                 controllers.insert(id, controller.save());
@@ -187,7 +203,8 @@ impl Subsystem {
             }
         }
         let namespaces = state.namespaces.iter().map(|(&nsid, one)| {
-            let (size_bytes, io) = (one.size_bytes.load(Relaxed), one.totals().if_any());
+            let size_bytes = one.size_bytes.load(Relaxed);
+            let io = one.totals().if_any();
             let reservations = one.policy().reservations.clone();
             (nsid, format::Namespace { uuid: one.uuid, size_bytes, reservations, io })
         });

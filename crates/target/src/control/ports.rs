@@ -1,5 +1,6 @@
 //! Control calls about transports and listening.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
@@ -7,21 +8,30 @@ use longbus_wire::Address;
 use longbus_wire::log::trtype;
 use serde_json::Value;
 
-use crate::group::Message;
-use crate::model::{Barrier, Config, Driver, Port, Shared, lock};
-use crate::transport::Factory;
+use super::subsystems::{check_name, no_listener};
+use crate::group::{Endpoint, Mail, Mailboxes, Order};
+use crate::model::{Barrier, Config, Driver, Port, lock};
+use crate::transport::{Factory, Transport};
 use crate::{DiscoveryFilter, Error, Target};
+
+/// By name.
+#[derive(Default)]
+pub(super) struct Transports {
+    factories: BTreeMap<String, Arc<dyn Factory>>,
+    /// Each has its driver in the configuration.
+    pub created: BTreeMap<String, Arc<dyn Transport>>,
+}
 
 /// A port that starts to accept connections when this is dropped.
 pub struct Paused {
-    shared: Arc<Shared>,
-    start: Option<Message>,
+    mailboxes: Mailboxes,
+    start: Option<Order>,
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
         if let Some(start) = self.start.take() {
-            self.shared.send(0, start);
+            self.mailboxes[0].send(Mail::Order(start));
         }
     }
 }
@@ -30,52 +40,58 @@ impl Target {
     /// Makes a kind of transport known by its name.
     pub fn register_transport(&self, factory: impl Factory + 'static) -> Result<(), Error> {
         let name = factory.name().to_ascii_lowercase();
-        let mut config = lock(&self.shared.config);
-        if config.factories.contains_key(&name) {
+        let mut transports = lock(&self.transports);
+        if transports.factories.contains_key(&name) {
             return Err(Error::Exists(format!("kind of transport named {name:?}")));
         }
-        config.factories.insert(name, Arc::new(factory));
+        transports.factories.insert(name, Arc::new(factory));
         Ok(())
     }
 
     /// The options that [`create_transport`](Self::create_transport) uses where none are given.
     pub fn default_transport_options(&self, name: &str) -> Result<Value, Error> {
-        Ok(lock(&self.shared.config).factory(name)?.default_options())
+        Ok(lock(&self.transports).factory(name)?.default_options())
     }
 
     /// Creates the transport registered as `name`. `options` is a JSON object, or null for none.
     pub fn create_transport(&self, name: &str, options: &Value) -> Result<(), Error> {
         let name = name.to_ascii_lowercase();
-        let mut config = lock(&self.shared.config);
-        if config.transports.contains_key(&name) {
+        let mut transports = lock(&self.transports);
+        if transports.created.contains_key(&name) {
             return Err(Error::Exists(format!("transport {name:?}")));
         }
-        let mut transport = config.factory(&name)?.create(options).map_err(|cause| {
+        let mut transport = transports.factory(&name)?.create(options).map_err(|cause| {
             Error::Invalid(format!("cannot create transport {name:?}: {cause}"))
         })?;
         transport.attach(&self.shared.pool, self.shared.groups.len());
         let limits = transport.limits();
-        config.transports.insert(name.clone(), Arc::new(Driver { name, transport, limits }));
+        let transport = Arc::<dyn Transport>::from(transport);
+        transports.created.insert(name.clone(), transport.clone());
+        let driver = Driver { name: name.clone(), transport: Box::new(transport), limits };
+        lock(&self.shared.config).transports.insert(name, Arc::new(driver));
         Ok(())
     }
 
     /// The name and options of each transport that was created.
     pub fn transports(&self) -> Vec<(String, Value)> {
-        let config = lock(&self.shared.config);
-        config.transports.values().map(|one| (one.name.clone(), one.transport.options())).collect()
+        let transports = lock(&self.transports);
+        transports.created.iter().map(|(name, one)| (name.clone(), one.options())).collect()
     }
 
     /// Destroys a transport, with its listeners and connections.
     pub fn destroy_transport(&self, name: &str) -> Result<(), Error> {
         let name = name.to_ascii_lowercase();
+        let mut transports = lock(&self.transports);
+        transports.created.remove(&name);
         let driver = lock(&self.shared.config).transports.remove(&name);
+        drop(transports);
         let driver = driver.ok_or_else(|| Error::NotFound(format!("transport {name:?}")))?;
         for (address, _) in self.listeners().iter().filter(|(at, _)| at.transport == name) {
             // It fails only if another caller stopped it first.
             let _ = self.stop_listening(address);
         }
         Barrier::wait(|barrier| {
-            self.shared.broadcast(|| Message::DestroyTransport(driver.clone(), barrier.clone()));
+            self.order_all(|| Order::DestroyTransport(driver.clone(), barrier.clone()));
         });
         Ok(())
     }
@@ -95,13 +111,15 @@ impl Target {
         address: &Address,
         options: &Value,
     ) -> Result<(Address, Paused), Error> {
+        let transports = lock(&self.transports);
         let mut config = lock(&self.shared.config);
         if config.ports.contains_key(address) {
             return Err(Error::Exists(format!("listener on {address}")));
         }
         let name = &address.transport;
-        let Some(driver) = config.transports.get(name).cloned() else {
-            config.factory(name)?;
+        let found = config.transports.get(name).cloned().zip(transports.created.get(name).cloned());
+        let Some((driver, transport)) = found else {
+            transports.factory(name)?;
             return Err(Error::NotFound(format!("transport {name:?} yet; create it first")));
         };
         let (id, socket) = match config.inherited.remove(address) {
@@ -109,8 +127,8 @@ impl Target {
             None => (config.free_port_id()?, None),
         };
         let listener = match socket {
-            Some(socket) => driver.transport.inherit(socket, options),
-            None => driver.transport.listen(address.socket, options),
+            Some(socket) => transport.inherit(socket, options),
+            None => transport.listen(address.socket, options),
         };
         let listener =
             listener.map_err(|cause| Error::Listen { address: address.clone(), cause })?;
@@ -123,8 +141,8 @@ impl Target {
             secure: listener.is_secure(),
         });
         config.ports.insert(address.clone(), port.clone());
-        let start = Some(Message::Listen(port, listener));
-        Ok((address, Paused { shared: self.shared.clone(), start }))
+        let start = Some(Order::Listen(Endpoint { port, transport }, listener));
+        Ok((address, Paused { mailboxes: self.mailboxes.clone(), start }))
     }
 
     /// Limits each host's discovery log to listeners like the one that it asks.
@@ -137,7 +155,7 @@ impl Target {
 
     /// Has the discovery log point to subsystem `nqn`, usually the discovery one, at `address`.
     pub fn add_referral(&self, address: &Address, nqn: &str) -> Result<(), Error> {
-        super::subsystems::check_name("subsystem", nqn)?;
+        check_name("subsystem", nqn)?;
         if trtype::of(&address.transport).is_none() || address.socket.ip().is_unspecified() {
             return Err(Error::Invalid(format!(
                 "hosts cannot follow a referral to {address}; give a tcp:// or rdma:// address of one machine"
@@ -177,12 +195,8 @@ impl Target {
         drop(config);
         self.shared.discovery_changed();
         // Group 0 accepts. Once it has stopped, no connection can arrive behind the second message.
-        Barrier::wait(|done| {
-            self.shared.send(0, Message::StopAccepting(port.clone(), done.clone()))
-        });
-        Barrier::wait(|done| {
-            self.shared.broadcast(|| Message::ClosePort(port.clone(), done.clone()))
-        });
+        Barrier::wait(|done| self.order(0, Order::StopAccepting(port.clone(), done.clone())));
+        Barrier::wait(|done| self.order_all(|| Order::ClosePort(port.clone(), done.clone())));
         Ok(())
     }
 }
@@ -198,15 +212,13 @@ impl Config {
         let id = (open.saturating_add(1)..=u16::MAX).chain(1..=open).find(|&id| !taken(id));
         id.ok_or_else(|| Error::Invalid("there are 65,535 listeners already".into()))
     }
+}
 
+impl Transports {
     fn factory(&self, name: &str) -> Result<&dyn Factory, Error> {
         self.factories.get(&name.to_ascii_lowercase()).map(Arc::as_ref).ok_or_else(|| {
             let known: Vec<_> = self.factories.keys().map(String::as_str).collect();
             Error::NotFound(format!("transport named {name:?}; use one of: {}", known.join(", ")))
         })
     }
-}
-
-pub(super) fn no_listener(address: &Address) -> Error {
-    Error::NotFound(format!("listener on {address}"))
 }

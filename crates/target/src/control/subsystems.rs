@@ -7,7 +7,6 @@ use std::sync::Arc;
 use longbus_wire::Address;
 use longbus_wire::fabrics::{DISCOVERY_NQN, MAX_NQN_BYTES};
 
-use super::ports::no_listener;
 use crate::model::{CONTROLLER_IDS, Config, Controller, Driver, Notice, Subsystem, lock};
 use crate::{AnaStates, Error, MAX_NAMESPACES, SubsystemOptions, Target};
 
@@ -177,6 +176,10 @@ impl Config {
 
 fn no_subsystem(nqn: &str) -> Error {
     Error::NotFound(format!("subsystem {nqn:?}"))
+}
+
+pub(super) fn no_listener(address: &Address) -> Error {
+    Error::NotFound(format!("listener on {address}"))
 }
 
 pub(super) fn vetoed(driver: &Driver) -> impl FnOnce(String) -> Error {

@@ -153,7 +153,8 @@ pub(crate) struct Request {
     /// The place of the other half of its fused pair.
     pub partner: Option<usize>,
     /// The status code type and status code that it must end with.
-    pub doom: Option<(u8, u8)>,
+    #[serde(rename = "doom")]
+    pub failure: Option<(u8, u8)>,
     pub age: Duration,
     /// How long ago it arrived, by the fine clock. `None` if it is in the counters already.
     pub latency_ns: Option<u64>,

@@ -90,8 +90,10 @@ impl<'a> FromIterator<&'a Counters> for IoTotals {
         let mut totals = Self::default();
         for counters in all {
             let [read, write, other] = counters.classes.each_ref().map(ClassCounters::totals);
-            let (deallocate, copy) = (counters.deallocate.totals(), counters.copy.totals());
-            let (errors, media_errors) = (counters.errors.get(), counters.media_errors.get());
+            let deallocate = counters.deallocate.totals();
+            let copy = counters.copy.totals();
+            let errors = counters.errors.get();
+            let media_errors = counters.media_errors.get();
             totals += &Self { read, write, other, deallocate, copy, errors, media_errors };
         }
         totals

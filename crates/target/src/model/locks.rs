@@ -1,54 +1,16 @@
-//! Ranges of a disk that a fused pair has to itself.
+//! The locks on ranges of one disk, which all poll groups share.
 
 mod blocks;
-
-use std::ops::Range;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+mod pairs;
 
 use self::blocks::BlockLocks;
 pub(crate) use self::blocks::Claim;
-use super::lock;
+use self::pairs::PairLocks;
 
-/// While no range is locked, a write pays one load for this.
 #[derive(Default)]
-pub(crate) struct RangeLocks {
+pub(crate) struct DiskLocks {
+    /// Held for one operation.
     pub blocks: BlockLocks,
-    any: AtomicBool,
-    /// Each range, and whether somebody has waited for it.
-    held: Mutex<Vec<(Range<u64>, bool)>>,
-}
-
-impl RangeLocks {
-    /// Locks `range` unless part of it is locked. Changes that have begun are not waited for.
-    pub fn try_lock(&self, range: Range<u64>) -> bool {
-        let mut held = lock(&self.held);
-        let free = !mark_overlaps(&mut held, &range);
-        if free {
-            held.push((range, false));
-            self.any.store(true, Ordering::Release);
-        }
-        free
-    }
-
-    /// Unlocks the range that starts at `start`. Returns whether somebody has waited for it.
-    pub fn unlock(&self, start: u64) -> bool {
-        let mut held = lock(&self.held);
-        let wanted =
-            held.extract_if(.., |(range, _)| range.start == start).any(|(_, wanted)| wanted);
-        self.any.store(!held.is_empty(), Ordering::Release);
-        wanted
-    }
-
-    /// Whether a change to `range` has to wait.
-    #[inline]
-    pub fn blocks(&self, range: Range<u64>) -> bool {
-        self.any.load(Ordering::Acquire) && mark_overlaps(&mut lock(&self.held), &range)
-    }
-}
-
-fn mark_overlaps(held: &mut [(Range<u64>, bool)], range: &Range<u64>) -> bool {
-    let overlap =
-        held.iter_mut().find(|(other, _)| other.start < range.end && range.start < other.end);
-    overlap.map(|(_, wanted)| *wanted = true).is_some()
+    /// Held by a fused pair from its comparison to its write. They keep out changes only.
+    pub pairs: PairLocks,
 }

@@ -8,7 +8,7 @@ use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
 use super::protection::LABEL_BYTES;
-use super::{Barrier, GroupCounters, IoTotals, Lineage, RangeLocks, Throttle, lock};
+use super::{Barrier, DiskLocks, GroupCounters, IoTotals, Lineage, Throttle, lock};
 use crate::model::reservation::{Keeper, Reservations};
 use crate::{AbsentDisk, Handlers, Protection};
 
@@ -28,7 +28,7 @@ pub(crate) struct Namespace {
     /// Changes that are still in the backend although their queue has closed. Their host will
     /// send them again and go on, so no other change may start until they have landed.
     pub orphans: AtomicUsize,
-    pub locks: RangeLocks,
+    pub locks: DiskLocks,
     /// `None` if it offers none.
     pub reservations: Option<Arc<Keeper>>,
     /// Those of its lineage.

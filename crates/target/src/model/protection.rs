@@ -4,8 +4,6 @@
 //! by its protection information with every bit inverted. Space that was never written, or was
 //! deallocated, thus reads as information of all ones, which is what NVMe asks for.
 
-mod label;
-
 use longbus_wire::protection::{Format, Tags};
 use longbus_wire::{Command, Status};
 
@@ -67,6 +65,6 @@ pub(crate) fn invert(information: &mut [u8]) {
 }
 
 #[inline]
-fn is_zero(bytes: &[u8]) -> bool {
+pub(crate) fn is_zero(bytes: &[u8]) -> bool {
     bytes.iter().fold(0, |any, byte| any | byte) == 0
 }

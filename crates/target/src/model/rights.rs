@@ -59,7 +59,8 @@ impl Controller {
     /// The state of a group on this controller's listener, as hosts are told it. They should turn
     /// to another server for a disk that is absent, but must not lose the rest of its group.
     pub(crate) fn ana_state(&self, group: u32) -> AnaState {
-        let (enforced, state) = (self.enforced_ana_state(group), self.subsystem.state());
+        let enforced = self.enforced_ana_state(group);
+        let state = self.subsystem.state();
         if enforced == AnaState::Inaccessible || unreachable(&state, group).next().is_none() {
             return enforced;
         }
@@ -102,7 +103,8 @@ impl Controller {
         if !now.is_some_and(|now| Arc::ptr_eq(&now.lineage, &namespace.lineage)) {
             return Rights([Err(Status::INVALID_NAMESPACE); 4]);
         }
-        let (path, policy) = (self.path_to(namespace), namespace.policy());
+        let path = self.path_to(namespace);
+        let policy = namespace.policy();
         let both = || policy.coming.iter().chain([&policy.reservations]);
         let unless_reserved =
             |may: bool| path.and(may.then_some(()).ok_or(Status::RESERVATION_CONFLICT));

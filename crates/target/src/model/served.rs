@@ -1,12 +1,14 @@
 //! A namespace in its place, and what the events of its shared storage do to it.
 
+mod inquiry;
+mod reservations;
+
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
 use longbus_block::{Event, Watcher};
 
-use super::{Barrier, Namespace, Notice, Shared, Subsystem, lock};
-use crate::group::Message;
+use super::{Barrier, Message, Namespace, Notice, Shared, Subsystem, lock};
 
 /// A namespace with all that is needed to act on it.
 pub(crate) struct Served {
@@ -28,25 +30,26 @@ impl Place {
     pub fn watcher(place: Arc<Mutex<Self>>) -> Watcher {
         Box::new(move |event| {
             let served = lock(&place).served();
-            served.map(|served| served.hear(event)).is_some()
+            served.map(|served| served.handle_event(event)).is_some()
         })
     }
 
     fn served(&self) -> Option<Served> {
-        let (shared, subsystem) = (self.0.upgrade()?, self.1.upgrade()?);
+        let shared = self.0.upgrade()?;
+        let subsystem = self.1.upgrade()?;
         Some(Served { shared, subsystem, namespace: self.2.upgrade()? })
     }
 }
 
 impl Served {
-    fn hear(&self, event: Event<'_>) {
+    fn handle_event(&self, event: Event<'_>) {
         let Self { shared, subsystem, namespace } = self;
         match event {
             Event::Record(stored) => self.follow_reservations(stored),
             Event::Resized => self.resize(namespace.backend.info().size_bytes),
             Event::Reachable(reachable) => {
                 if reachable {
-                    self.claim_ids();
+                    subsystem.claim_ids(shared);
                 }
                 self.set_reachable(reachable);
             }
@@ -79,7 +82,8 @@ impl Served {
 
     pub fn set_reachable(&self, reachable: bool) {
         let Self { subsystem, namespace, .. } = self;
-        let (mut state, key) = (subsystem.state(), (namespace.ana_group, namespace.nsid));
+        let mut state = subsystem.state();
+        let key = (namespace.ana_group, namespace.nsid);
         let changed =
             state.namespaces.get(&namespace.nsid).is_some_and(|now| Arc::ptr_eq(now, namespace))
                 && if reachable && !namespace.is_absent() {

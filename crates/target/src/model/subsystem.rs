@@ -1,18 +1,24 @@
 //! A named set of namespaces, and who may reach it where.
 
+mod absences;
+mod claims;
+pub(crate) mod controller;
+mod departed;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use longbus_auth::{dhchap, tls};
 use longbus_wire::Address;
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use longbus_wire::identify::nidt;
 use longbus_wire::log::{AnaGroup, AnaHeader};
 use uuid::Uuid;
 
-use super::claims::Claims;
-use super::departed::Departed;
-use super::inquiry::Absences;
+use self::absences::Absences;
+use self::claims::Claims;
+use self::departed::Departed;
 use super::{AnaStates, Controller, Namespace, Port, lock};
 use crate::{DiscoveryFilter, Error, Handlers, MAX_NAMESPACES, SubsystemOptions};
 
@@ -48,7 +54,7 @@ pub(crate) struct State {
     pub listeners: BTreeMap<Address, AnaStates>,
     pub hosts: BTreeSet<String>,
     /// By host name.
-    pub keys: BTreeMap<String, crate::HostKeys>,
+    pub keys: BTreeMap<String, HostKeys>,
     /// Hosts that are refused whatever else holds, until their keys are set.
     pub barred: BTreeSet<String>,
     pub allow_any_host: bool,
@@ -60,6 +66,19 @@ pub(crate) struct State {
     pub claims: Claims,
     pub absences: Absences,
     pub last_controller_id: u16,
+}
+
+/// The keys that one host has for one subsystem. By default there is none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HostKeys {
+    /// The host must prove this on each queue, before anything else.
+    pub dhchap: Option<dhchap::Key>,
+    /// The target proves this to the host, if the host asks.
+    pub dhchap_controller: Option<dhchap::Key>,
+    /// Lets the host in on listeners that use TLS, to this subsystem and to discovery. On other
+    /// listeners the host is then refused, unless it has a `dhchap` key to prove there.
+    pub tls: Option<tls::Key>,
 }
 
 impl Subsystem {

@@ -9,51 +9,12 @@ use longbus_auth::tls::Peer;
 use longbus_memory::{Buffers, Lease};
 use longbus_reactor::Interest;
 use longbus_wire::protection::Tags;
-use longbus_wire::{Command, Completion, Status};
+use longbus_wire::{Command, Status};
 
-use super::{Keyring, Queue, QueueId, Request, RequestId};
+use super::{Answer, Keyring, Payload, Queue, QueueId, Request, RequestId, Token};
 use crate::Protection;
-use crate::group::{Core, Message, Token};
-
-/// What the transport made of a command's SGL. The direction comes from the opcode.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Payload<'a> {
-    /// The data came with the command, and is intact.
-    InCapsule(&'a [u8]),
-    /// The transport will move this many bytes. Zero means that there is no data.
-    Transferred(u32, Leases),
-    /// The command cannot run, and gets this status.
-    Refused(Status),
-}
-
-/// The response to a command that was over as soon as it had come.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Answer {
-    /// It is sent no sooner than the next [`Group::flush`](super::Group::flush).
-    pub completion: Completion,
-    /// Present if there is [data](Cx::data) to send first. It must be [freed](Cx::free).
-    pub request: Option<Request>,
-}
-
-/// When the transport can use a backend's own memory in place of the pool's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Leases {
-    /// Never: for example because it must digest what it sends.
-    #[default]
-    Never,
-    /// For reads. Writes to a lent range wait until the request is freed, so this is for a
-    /// transport that copies the data without waiting for its host.
-    Reads,
-    /// As [`Reads`](Self::Reads). A write is lent memory by [`Cx::fetch_in_place`].
-    ReadsAndWrites,
-    /// For reads that wait for their host. The transport [locks](Cx::lock_lease) a lease each time
-    /// that it copies from it, and copies whole blocks. [`Cx::data`] may turn into buffers between
-    /// two of those times.
-    UnlockedReads,
-}
+use crate::core::Core;
+use crate::model::Message;
 
 /// The memory of a request.
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +108,7 @@ impl Cx<'_> {
     /// The state, addresses and controller of a queue.
     #[inline]
     pub fn queue(&self, queue: QueueId) -> &Queue {
-        let found = self.core.queue(queue);
+        let found = &self.core.queues[queue];
         assert!(found.id == queue, "the queue was removed");
         found
     }
@@ -155,8 +116,7 @@ impl Cx<'_> {
     /// Whether a queue holds as many requests as it has entries, so that another would end it.
     #[inline]
     pub fn is_full(&self, queue: QueueId) -> bool {
-        let queue = self.queue(queue);
-        queue.requests.len() >= queue.depth.into()
+        self.queue(queue).is_full()
     }
 
     /// The hosts' keys, for use in a job.
@@ -171,12 +131,16 @@ impl Cx<'_> {
         queue: QueueId,
         job: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<()> {
-        self.core.offload(move || Message::Offloaded(queue, Box::new(job())))
+        self.core
+            .shared
+            .offload
+            .run(self.core.mailbox(), move || Message::Offloaded(queue, Box::new(job())))
     }
 
     /// Says whom TLS found on a queue. Its Connect must name the same host and subsystem.
     pub fn secured(&mut self, queue: QueueId, peer: Peer) {
-        self.core.queue_mut(self.queue(queue).id).proof.peer = Some(Box::new(peer));
+        let id = self.queue(queue).id;
+        self.core.queues[id].authentication.peer = Some(Box::new(peer));
     }
 
     /// Hands over a command. Returns `None` if the queue takes no more: the command is dropped.
@@ -205,22 +169,23 @@ impl Cx<'_> {
     /// A request's command.
     #[inline]
     pub fn command(&self, request: &Request) -> &Command {
-        &self.core.slots[request.id].command
+        &self.core.requests[request.id].command
     }
 
     /// A block command's protection information, its tags, and the size of a block's data. The
     /// core makes and checks the information; this is for a transport that wants to as well.
     pub fn protection(&self, request: &Request) -> Option<(Protection, Tags, u32)> {
-        let slot = &self.core.slots[request.id];
-        slot.protection
+        let slot = &self.core.requests[request.id];
+        slot.plan
+            .protection
             .map(|(protection, bytes)| (protection, protection.tags_of(&slot.command), bytes))
     }
 
     /// What to send for a response, or what was filled so far in a fetch.
     #[inline]
     pub fn data(&self, request: &Request) -> Data<'_> {
-        let slot = &self.core.slots[request.id];
-        slot.lease.as_ref().map_or(Data::Buffers(&slot.data), Data::Lease)
+        let slot = &self.core.requests[request.id];
+        slot.memory.lease.as_ref().map_or(Data::Buffers(&slot.memory.data), Data::Lease)
     }
 
     /// Keeps writes away from a request's lease, if it has one. It must be
@@ -230,18 +195,20 @@ impl Cx<'_> {
     /// wait behind it: call this again in each [`Group::flush`](super::Group::flush), or unlock it.
     #[inline]
     pub fn lock_lease(&mut self, request: &Request) -> bool {
-        self.core.lock_lease(request.id)
+        let Core { locks, views, requests, .. } = self.core;
+        locks.lock_lease(views, (request.id, &mut requests[request.id]))
     }
 
     /// Lets writes change a request's lease again.
     #[inline]
     pub fn unlock_lease(&mut self, request: &Request) {
-        self.core.unlock_blocks(request.id);
+        let Core { locks, views, requests, .. } = self.core;
+        locks.unlock(views, &mut requests[request.id]);
     }
 
     /// Whether a request that has its response could run again with no harm, as a Read can.
     pub fn is_repeatable(&self, request: &Request) -> bool {
-        self.core.is_repeatable(request.id)
+        self.core.requests.is_repeatable(self.core.queue_of(request.id), request.id)
     }
 
     /// Whether most of the pool is in use, so that a response may have to be set aside.
@@ -264,8 +231,8 @@ impl Cx<'_> {
     /// Where to put what is fetched.
     #[inline]
     pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {
-        let slot = &mut self.core.slots[request.id];
-        slot.lease.as_ref().map_or(DataMut::Buffers(&mut slot.data), DataMut::Lease)
+        let slot = &mut self.core.requests[request.id];
+        slot.memory.lease.as_ref().map_or(DataMut::Buffers(&mut slot.memory.data), DataMut::Lease)
     }
 
     /// Lends the disk's own memory to a fetch that has had no data yet, if the disk has any and
@@ -277,7 +244,7 @@ impl Cx<'_> {
         is_at_hand: impl FnOnce() -> bool,
     ) -> Option<&Lease> {
         let is_lent = self.core.fetch_in_place(request.id, is_at_hand);
-        self.core.slots[request.id].lease.as_ref().filter(|_| is_lent)
+        self.core.requests[request.id].memory.lease.as_ref().filter(|_| is_lent)
     }
 
     /// Ends a fetch that filled every byte. A lease is committed.

@@ -26,8 +26,8 @@ impl Leaving {
     /// Copies the connection's descriptor and `state`, which holds every other unsent response.
     /// The state is a stored format: later releases of the transport must read it.
     pub fn new(descriptor: impl AsFd, state: &impl Serialize) -> io::Result<Self> {
-        let (descriptor, state) =
-            (descriptor.as_fd().try_clone_to_owned()?, encode(state, vec![])?);
+        let descriptor = descriptor.as_fd().try_clone_to_owned()?;
+        let state = encode(state, vec![])?;
         Ok(Self { fetching: Vec::new(), repeated: Vec::new(), descriptor, state })
     }
 }

@@ -6,7 +6,7 @@ mod control;
 mod controller;
 mod copy;
 mod disks;
-mod express;
+mod fast_path;
 mod features;
 mod fused;
 mod handlers;

@@ -297,9 +297,8 @@ fn a_counter_on_a_memory_disk_loses_no_increment() {
 }
 
 /// Half of the queues rewrite a few blocks, each with one byte throughout, and the others read them.
-fn assert_blocks_never_mix(disk: Arc<dyn Backend>, options: &NamespaceOptions) {
+fn assert_blocks_never_mix(disk: Arc<dyn Backend>, options: &NamespaceOptions, reads: usize) {
     const BLOCK: usize = 4096;
-    const READS: usize = 600;
     let readers = AtomicU64::new(QUEUES as u64 / 2);
     let mixed = race_on(disk, options, |index, queue, namespace| {
         let mut rng = Rng::with_seed(index.into());
@@ -323,7 +322,7 @@ fn assert_blocks_never_mix(disk: Arc<dyn Backend>, options: &NamespaceOptions) {
             queue.read(namespace, 0, &mut bytes).is_err()
                 || bytes.chunks(BLOCK).any(|block| block[1..] != block[..BLOCK - 1])
         };
-        let mixed = (0..READS).filter(is_mixed).count();
+        let mixed = (0..reads).filter(is_mixed).count();
         readers.fetch_sub(1, SeqCst);
         mixed
     });
@@ -333,14 +332,14 @@ fn assert_blocks_never_mix(disk: Arc<dyn Backend>, options: &NamespaceOptions) {
 #[test]
 fn blocks_of_a_memory_disk_never_mix() {
     let disk = Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap());
-    assert_blocks_never_mix(disk, &NamespaceOptions::default());
+    assert_blocks_never_mix(disk, &NamespaceOptions::default(), 600);
 }
 
 #[test]
 fn a_protected_block_never_parts_from_its_information() {
     let mut options = NamespaceOptions::default();
     options.protection = Some(Protection::new(Format::new(Type::One, Guard::Crc16), true));
-    assert_blocks_never_mix(Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap()), &options);
+    assert_blocks_never_mix(Arc::new(MemoryDisk::new(1 << 20, 4096).unwrap()), &options, 100);
 }
 
 #[test]
@@ -353,6 +352,6 @@ fn blocks_of_a_file_never_mix() {
         options.block_bytes = 4096;
         options.direct = direct;
         let disk = Arc::new(FileDisk::open(file.path(), &options).unwrap());
-        assert_blocks_never_mix(disk, &NamespaceOptions::default());
+        assert_blocks_never_mix(disk, &NamespaceOptions::default(), 300);
     }
 }

@@ -11,7 +11,7 @@ use crate::model::lock;
 
 /// Regions of this size go to the shards in turn.
 const REGION_BYTES: u64 = 256 << 10;
-const SHARDS: u64 = 128;
+const SHARDS: usize = 128;
 /// With room for this many from the start, a shard seldom allocates.
 const CLAIMS_PER_SHARD: usize = 8;
 
@@ -40,14 +40,14 @@ impl Claim {
     #[inline]
     fn regions(&self) -> Range<u64> {
         let first = self.start / REGION_BYTES;
-        first..self.end.div_ceil(REGION_BYTES).min(first + SHARDS)
+        first..self.end.div_ceil(REGION_BYTES).min(first + SHARDS as u64)
     }
 }
 
 #[derive(Default)]
 pub(crate) struct BlockLocks {
     /// Made at the first claim: an idle namespace has none.
-    shards: OnceLock<Box<[Shard; SHARDS as usize]>>,
+    shards: OnceLock<Box<[Shard; SHARDS]>>,
     /// Held while a claim joins several shards. Any two such claims are then in the same order
     /// everywhere, so they cannot wait for each other.
     spanning: Mutex<()>,
@@ -105,7 +105,7 @@ impl BlockLocks {
     fn shard(&self, region: u64) -> &Mutex<Vec<Claim>> {
         let empty = |_| Shard(Mutex::new(Vec::with_capacity(CLAIMS_PER_SHARD)));
         let shards = self.shards.get_or_init(|| Box::new(std::array::from_fn(empty)));
-        &shards[(region % SHARDS) as usize].0
+        &shards[usize::try_from(region % SHARDS as u64).unwrap_or(0)].0
     }
 }
 
@@ -123,7 +123,7 @@ mod tests {
             !queue[..at].iter().any(|earlier| earlier.conflicts_with(&queue[at]))
         };
         for owner in 0..3000 {
-            let unit = [512, REGION_BYTES / 2, REGION_BYTES * SHARDS / 2][rng.usize(..3)];
+            let unit = [512, REGION_BYTES / 2, REGION_BYTES * SHARDS as u64 / 2][rng.usize(..3)];
             let start = unit * rng.u64(..6);
             let range = start..start + unit * rng.u64(1..4);
             queue.push(Claim::new(range, rng.bool(), rng.u16(..3), owner));

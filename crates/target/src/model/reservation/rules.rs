@@ -66,7 +66,8 @@ pub(crate) struct Change {
 
 impl Change {
     pub fn parse(command: &Command, keys: Keys) -> Result<Self, Status> {
-        let (flags, [low, rtype, ..]) = (command.cdw10.get(), command.cdw10.to_bytes());
+        let flags = command.cdw10.get();
+        let [low, rtype, ..] = command.cdw10.to_bytes();
         let kind = match (command.opcode, low & 7) {
             (nvm::RESERVATION_REGISTER, action::REGISTER) => Kind::Register,
             (nvm::RESERVATION_REGISTER, action::UNREGISTER) => Kind::Unregister,
@@ -78,8 +79,8 @@ impl Change {
             (nvm::RESERVATION_RELEASE, action::CLEAR) => Kind::Clear,
             _ => return Err(Status::INVALID_FIELD),
         };
-        let (registering, ignore_key) =
-            (command.opcode == nvm::RESERVATION_REGISTER, flags & wire::IGNORE_EXISTING_KEY != 0);
+        let registering = command.opcode == nvm::RESERVATION_REGISTER;
+        let ignore_key = flags & wire::IGNORE_EXISTING_KEY != 0;
         let persist = match flags & wire::PERSIST {
             _ if !registering => None,
             0 => None,
@@ -126,8 +127,16 @@ impl Held {
 
 impl Reservations {
     pub fn new(namespace: Uuid) -> Self {
-        let (sequence, generation, persist, registrants, held, last) = Default::default();
-        Self { version: VERSION, namespace, sequence, generation, persist, registrants, held, last }
+        Self {
+            version: VERSION,
+            namespace,
+            sequence: Default::default(),
+            generation: Default::default(),
+            persist: Default::default(),
+            registrants: Default::default(),
+            held: Default::default(),
+            last: Default::default(),
+        }
     }
 
     /// Stands in for a state that cannot be read, until one comes that can.

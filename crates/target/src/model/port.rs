@@ -1,0 +1,53 @@
+//! Transports and the addresses that they listen on, as the model knows them.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use longbus_block::Info;
+use longbus_wire::log::DiscoveryEntry;
+use longbus_wire::{Address, identify};
+use serde_json::Value;
+
+/// The sizes that the core offers to a transport's hosts, and holds them to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The most entries of a queue.
+    pub queue_depth: u16,
+    /// The most I/O queues of a controller.
+    pub io_queues: u16,
+}
+
+impl Limits {
+    /// Raises values below what NVMe requires: two entries, and one queue.
+    pub fn new(queue_depth: u16, io_queues: u16) -> Self {
+        Self { queue_depth: queue_depth.max(2), io_queues: io_queues.max(1) }
+    }
+}
+
+/// The part of [`Transport`](crate::transport::Transport) that needs no poll group.
+pub(crate) trait Hooks: Send + Sync {
+    fn identify(&self, controller: &mut identify::Controller);
+    fn discovery_entry(&self, at: SocketAddr, entry: &mut DiscoveryEntry);
+    fn check_listener(&self, nqn: &str, at: SocketAddr) -> Result<(), String>;
+    fn listener_removed(&self, nqn: &str, at: SocketAddr);
+    fn check_namespace(&self, nqn: &str, nsid: u32, disk: &Info) -> Result<(), String>;
+    fn namespace_removed(&self, nqn: &str, nsid: u32);
+}
+
+/// A transport that was created.
+pub(crate) struct Driver {
+    pub name: String,
+    pub transport: Box<dyn Hooks>,
+    pub limits: Limits,
+}
+
+/// An address that is listened on.
+pub(crate) struct Port {
+    pub id: u16,
+    pub address: Address,
+    pub driver: Arc<Driver>,
+    pub options: Value,
+    /// Its connections must have a secure channel.
+    pub secure: bool,
+}
