@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -70,7 +71,7 @@ impl Default for Events {
 /// A set of descriptors to wait for. Closing a descriptor's last copy removes it.
 #[derive(Debug)]
 pub struct Reactor {
-    epoll: OwnedFd,
+    epoll: Arc<OwnedFd>,
     waker: Waker,
 }
 
@@ -80,8 +81,8 @@ impl Reactor {
 
     /// An empty set.
     pub fn new() -> io::Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let waker = Waker::new()?;
+        let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let waker = Waker::new(&epoll)?;
         // Each write to an eventfd is a new edge, so its counter never has to be read.
         let flags = EventFlags::IN | EventFlags::ET;
         epoll::add(&epoll, &waker, EventData::new_u64(Self::WAKE_TOKEN), flags)?;
@@ -123,8 +124,11 @@ impl Reactor {
     /// Waits for a wake-up alone, up to `timeout`, whatever else is ready. It may return early.
     pub fn wait_for_wake(&self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|time| Timespec::try_from(time).ok());
+        let sources = self.waker.sources();
+        let all = sources.iter().map(AsFd::as_fd).chain([self.waker.as_fd()]);
+        let mut all: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         // An interruption is an early return, and a counter at zero has nothing to reset.
-        let _ = poll(&mut [PollFd::new(&self.waker, PollFlags::IN)], timeout.as_ref());
+        let _ = poll(&mut all, timeout.as_ref());
         let _ = rustix::io::read(&self.waker, &mut [0; 8]);
     }
 }
@@ -153,6 +157,20 @@ mod tests {
         reactor.modify(&near, 8, Interest::WRITE).unwrap();
         assert_eq!(ready(&reactor), [(8, false, true)]);
         reactor.deregister(&near).unwrap();
+        assert_eq!(ready(&reactor), []);
+    }
+
+    #[test]
+    fn a_source_wakes_both_kinds_of_wait_until_it_is_closed() {
+        let reactor = Reactor::new().unwrap();
+        let (near, mut far) = UnixStream::pair().unwrap();
+        let source = Arc::new(OwnedFd::from(near));
+        reactor.waker().wake_while_readable(&source).unwrap();
+        assert_eq!(ready(&reactor), []);
+        far.write_all(b"x").unwrap();
+        assert_eq!(ready(&reactor), [(Reactor::WAKE_TOKEN, true, false)]);
+        reactor.wait_for_wake(None);
+        drop(source);
         assert_eq!(ready(&reactor), []);
     }
 
