@@ -21,10 +21,12 @@ pub struct Info {
     pub description: String,
     /// Names the contents: the same for as long as they last, and different for any others.
     pub uuid: Uuid,
-    /// The capacity, a multiple of `block_bytes`.
+    /// The capacity, a whole number of blocks.
     pub size_bytes: u64,
-    /// Every offset and length is a multiple of this: 512 or 4096.
+    /// The data of a block: 512 or 4096. Every offset and length is a whole number of blocks.
     pub block_bytes: u32,
+    /// What follows each block's data, usually nothing. Offsets, lengths and the size count it.
+    pub metadata_bytes: u32,
     /// What the storage writes whole, such as a drive's own sector. At least `block_bytes`.
     pub physical_block_bytes: u32,
     /// Writes that are multiples of this, and of `physical_block_bytes`, are the cheapest.
@@ -64,6 +66,7 @@ impl Info {
             uuid,
             size_bytes,
             block_bytes,
+            metadata_bytes: 0,
             physical_block_bytes: block_bytes,
             minimum_io_bytes: block_bytes,
             optimal_io_bytes: 0,
@@ -87,6 +90,11 @@ pub trait Backend: Any + Debug + Send + Sync {
 
     /// Opens a channel for the thread that owns `io`, without waiting for the disk.
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>>;
+
+    /// The disks that it is made of, which must stay open for as long as it does.
+    fn below(&self) -> Vec<Arc<dyn Backend>> {
+        Vec::new()
+    }
 
     /// Takes up a larger size, which [`info`](Self::info) gives from then on. This may wait.
     ///
@@ -117,8 +125,14 @@ pub trait Backend: Any + Debug + Send + Sync {
 ///
 /// Callers pass whole blocks inside the capacity, and keep the channel until its operations have
 /// completed and its leases have ended.
+///
+/// Implement it for storage of your own. A [pending](Submitted::Pending) operation completes past
+/// any channel that passed it on, so one that splits or changes operations on another disk, or
+/// looks at their results, must be a [`Layer`](crate::Layer) instead.
 pub trait Channel {
     /// Starts an operation. Operations in flight together take effect in any order.
+    ///
+    /// Call [`Op::check`] before handing its length to unsafe code.
     fn submit(&mut self, io: &mut Io, op: Op) -> Submitted;
 
     /// Writes straight from the caller's memory, as [`OpKind::Write`](crate::OpKind::Write) would.

@@ -164,7 +164,8 @@ impl FileDisk {
     }
 
     fn with(Opened { info, identity, storage, exclusive }: Opened) -> Self {
-        let (workers, flusher) = (Workers::parallel(MAX_THREADS), Workers::merging());
+        let workers = Workers::parallel(MAX_THREADS);
+        let flusher = Workers::merging();
         let is_file = storage.file.metadata().is_ok_and(|file| file.is_file());
         // Writes that wait for a sync do better side by side, where they share one.
         let is_serial = storage.medium == Medium::Cached && is_file && !storage.write_through;
@@ -193,7 +194,8 @@ pub(crate) fn next_data(file: impl AsFd, offset_bytes: u64, size_bytes: u64) -> 
 
 impl Backend for FileDisk {
     fn info(&self) -> Info {
-        let (size_bytes, fault) = (self.storage.size_bytes(), self.storage.fault());
+        let size_bytes = self.storage.size_bytes();
+        let fault = self.storage.fault();
         let page_cache = self.storage.medium != Medium::Memory && !self.storage.is_direct();
         Info { size_bytes, fault, page_cache, ..self.info.clone() }
     }
@@ -212,7 +214,8 @@ impl Backend for FileDisk {
     }
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
-        let (port, storage) = (Port::new(&self.storage, io), Arc::clone(&self.storage));
+        let port = Port::new(&self.storage, io);
+        let storage = Arc::clone(&self.storage);
         Ok(Box::new(FileChannel { disk: self, storage, port, watched_at: Timespec::default() }))
     }
 }
@@ -269,7 +272,9 @@ impl FileChannel {
 
 impl Channel for FileChannel {
     fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
-        if let Err(error) = self.check(op.kind, op.offset_bytes, op.len_bytes) {
+        if let Err(error) =
+            op.check().and_then(|()| self.check(op.kind, op.offset_bytes, op.len_bytes))
+        {
             return Submitted::Done(op.complete(Err(error)));
         }
         self.storage.notice_part_of_sector(&op);

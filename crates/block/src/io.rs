@@ -7,6 +7,7 @@ use longbus_reactor::Waker;
 
 use crate::Completion;
 use crate::file::ring::Ring;
+use crate::layer::Router;
 use crate::workers::CHANNEL_DEPTH;
 
 /// Collects the completions of all the channels of one thread.
@@ -16,6 +17,8 @@ pub struct Io {
     /// Made when a file first needs it.
     ring: Option<Box<Ring>>,
     ring_refused: bool,
+    /// Made when a layer first needs it.
+    router: Option<Box<Router>>,
     to_notify: Vec<Arc<Condvar>>,
 }
 
@@ -28,6 +31,7 @@ impl Io {
             completer: Completer(Arc::new(inbox)),
             ring: None,
             ring_refused: false,
+            router: None,
             to_notify: Vec::with_capacity(CHANNEL_DEPTH),
         }
     }
@@ -44,9 +48,23 @@ impl Io {
     }
 
     /// Passes submitted operations to the kernel, and appends those that have completed to `done`.
-    /// Call it after submitting, before sleeping. With nothing to do it makes no system call.
+    /// Call it after submitting, before sleeping. With nothing to do it makes no system call,
+    /// unless a layer [watches](crate::Stack::watch) a descriptor.
     #[inline]
     pub fn poll(&mut self, done: &mut Vec<Completion>) {
+        match self.router {
+            None => self.collect(done),
+            Some(_) => Router::poll(self, done),
+        }
+    }
+
+    pub(crate) fn router(&mut self) -> &mut Router {
+        self.router.get_or_insert_with(|| Box::new(Router::new(self.completer.clone())))
+    }
+
+    /// As [`poll`](Self::poll), with the parts of layers among what is appended.
+    #[inline]
+    pub(crate) fn collect(&mut self, done: &mut Vec<Completion>) {
         if let Some(ring) = &mut self.ring
             && !ring.is_idle()
         {
@@ -116,6 +134,10 @@ impl Completer {
         let mut waiting = self.0.done.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.push(completion);
         !self.0.any.swap(true, Ordering::Release)
+    }
+
+    pub(crate) fn waker(&self) -> &Waker {
+        &self.0.waker
     }
 
     pub(crate) fn wake(&self) {

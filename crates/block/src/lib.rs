@@ -9,6 +9,10 @@
 //! | [`FileDisk`] | A file or block device, through io_uring or, where that is refused, threads |
 //! | [`MemoryDisk`] | Memory, which it can lend |
 //! | [`NullDisk`] | None: it reads as zeros |
+//! | [`ProtectedDisk`] | Another disk, on which it keeps blocks with protection information |
+//!
+//! A new backend implements [`Channel`] if it has storage of its own, and [`Layer`] if it is made of
+//! other disks. `examples/stripe.rs` is a layer.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -39,25 +43,31 @@
 //! ```
 
 mod backend;
+mod blocking;
 mod file;
 mod io;
+mod layer;
 mod memory;
 mod null;
 mod op;
 mod open_error;
 mod page_map;
+mod protected;
 mod record;
 mod room;
 mod sharing;
 mod workers;
 
 pub use backend::{Access, Backend, Channel, Info, LeaseEnd, Submitted};
+pub use blocking::BlockingChannel;
 pub use file::{FileDisk, FileOptions, Identity, sector_bytes};
 pub use io::{Completer, Io};
+pub use layer::{Layer, LayerWaker, Request, Stack};
 pub use memory::MemoryDisk;
 pub use null::NullDisk;
 pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;
+pub use protected::{LabelError, ProtectedDisk, ProtectedLayout};
 pub use record::{FileRecord, Record};
 pub use room::memory_limit_bytes;
 pub use sharing::{Change, Event, Inquiry, Sharing, Watcher};

@@ -59,7 +59,8 @@ impl MemoryDisk {
         let mut info = Info::new("memory".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
         info.minimum_io_bytes = 4096;
         info.discard_granularity_bytes = 4096;
-        (info.volatile_cache, info.byte_addressable) = (false, true);
+        info.volatile_cache = false;
+        info.byte_addressable = true;
         Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) }
     }
 }
@@ -78,7 +79,8 @@ impl Backend for MemoryDisk {
     }
 
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
-        let (lender, pages) = (self.pages.memory.lender(), Arc::clone(&self.pages));
+        let lender = self.pages.memory.lender();
+        let pages = Arc::clone(&self.pages);
         let port = Port::new(&pages, io);
         Ok(Box::new(MemoryChannel { disk: self, pages, lender, port, uncommitted: 0 }))
     }
@@ -130,7 +132,7 @@ impl Pages {
         let end = offset_bytes.saturating_add(len_bytes);
         match (usize::try_from(offset_bytes), usize::try_from(end)) {
             (Ok(start), Ok(end)) if end <= self.memory.region().len() => Ok(start..end),
-            _ => Err(Error::Os(libc::EINVAL)),
+            _ => Err(Error::INVALID),
         }
     }
 
@@ -159,7 +161,8 @@ impl Pages {
                 } else {
                     front.fill(0);
                 }
-                (offset, piece) = (offset + len, rest);
+                offset = offset + len;
+                piece = rest;
             }
         }
     }
@@ -256,6 +259,9 @@ struct MemoryChannel {
 
 impl Channel for MemoryChannel {
     fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
+        if let Err(error) = op.check() {
+            return Submitted::Done(op.complete(Err(error)));
+        }
         if op.is_zeroing() && op.len_bytes > INLINE_ZEROING_BYTES {
             return self.disk.workers.submit(io, &self.port, op);
         }
@@ -284,6 +290,9 @@ impl Channel for MemoryChannel {
     }
 
     fn end_lease(&mut self, lease: Lease, end: LeaseEnd) -> Result<(), Error> {
+        if lease.region().id() != self.pages.memory.region().id() {
+            return Err(Error::INVALID);
+        }
         // An abandoned write may have left bytes too. They must not surface only later.
         if self.uncommitted > 0 {
             self.uncommitted -= u64::from(end == LeaseEnd::Commit);
@@ -304,7 +313,8 @@ mod tests {
     }
 
     fn ones(len: usize) -> Buffers {
-        let (mut buffer, mut data) = (Buffer::new(len).unwrap(), Buffers::new());
+        let mut buffer = Buffer::new(len).unwrap();
+        let mut data = Buffers::new();
         buffer.fill(1);
         data.push(buffer, len);
         data
@@ -330,7 +340,8 @@ mod tests {
     #[test]
     fn a_well_filled_range_is_collapsed_once_until_it_is_emptied() {
         let pages = Pages::new(3 << 20).unwrap();
-        let (page, enough) = (ones(PAGE_BYTES), COLLAPSE_AT_PAGES * PAGE_BYTES);
+        let page = ones(PAGE_BYTES);
+        let enough = COLLAPSE_AT_PAGES * PAGE_BYTES;
         pages.write(0, &ones(enough - PAGE_BYTES));
         pages.write(2 << 20, &ones(1 << 20));
         assert_eq!(pages.collapsed.count(0..2), 0);

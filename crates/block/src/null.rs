@@ -69,7 +69,8 @@ impl Channel for NullChannel {
         if op.kind == OpKind::Read {
             op.data.zero();
         }
-        Submitted::Done(op.complete(Ok(())))
+        let result = op.check();
+        Submitted::Done(op.complete(result))
     }
 
     fn write_now(&mut self, _offset_bytes: u64, _data: &[u8]) -> Option<Result<(), Error>> {

@@ -27,6 +27,8 @@ pub enum OpKind {
 }
 
 /// A request to a backend. It owns its buffers until it completes.
+///
+/// A backend completes the very `Op` that it was given, since that knows its way back.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Op {
@@ -38,17 +40,35 @@ pub struct Op {
     pub kind: OpKind,
     /// Where the range starts. Zero for a flush.
     pub offset_bytes: u64,
-    /// The length of the range: for reads and writes, that of `data`. Zero for a flush.
+    /// The length of the range: for reads and writes, that of `data`, or the operation fails with
+    /// [`Error::INVALID`]. Zero for a flush.
     pub len_bytes: u64,
     /// Page-aligned buffers for a read, write or comparison. Other kinds return it untouched.
     pub data: Buffers,
+    /// The layer whose part it is, or zero.
+    pub(crate) route: u32,
 }
 
 impl Op {
     /// An operation on `len_bytes` at `offset_bytes`.
     #[inline]
     pub fn new(tag: u64, kind: OpKind, offset_bytes: u64, len_bytes: u64, data: Buffers) -> Self {
-        Self { tag, host: 0, kind, offset_bytes, len_bytes, data }
+        Self { tag, host: 0, kind, offset_bytes, len_bytes, data, route: 0 }
+    }
+
+    /// Refuses an operation whose buffers do not match its length, or whose range wraps around.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        let data_bytes = self.data.len() as u64;
+        let fits = match self.kind {
+            OpKind::Read | OpKind::Write => self.len_bytes == data_bytes,
+            OpKind::CompareAndWrite => self.len_bytes.checked_mul(2) == Some(data_bytes),
+            _ => true,
+        };
+        match fits && self.offset_bytes.checked_add(self.len_bytes).is_some() {
+            true => Ok(()),
+            false => Err(Error::INVALID),
+        }
     }
 
     /// Ends the operation.
@@ -105,6 +125,9 @@ pub enum Error {
 }
 
 impl Error {
+    /// The operation does not fit the disk, or its own buffers.
+    pub const INVALID: Self = Self::Os(libc::EINVAL);
+
     pub(crate) fn from_errno(errno: i32) -> Self {
         match errno {
             libc::ENOSPC | libc::EDQUOT => Self::NoSpace,

@@ -68,7 +68,8 @@ pub(crate) fn check_growth(info: &Info, size_bytes: u64) -> Result<(), OpenError
 /// Refuses to be told any size but the present one.
 pub(crate) fn keep_size(info: &Info, size_bytes: Option<u64>) -> Result<(), OpenError> {
     if size_bytes.is_some_and(|size| size != info.size_bytes) {
-        let (cause, remedy) = ("its size cannot be set", "grow its storage, or replace it");
+        let cause = "its size cannot be set";
+        let remedy = "grow its storage, or replace it";
         return Err(OpenError::new(ErrorKind::Unsupported, &info.description, cause, remedy));
     }
     Ok(())

@@ -26,7 +26,8 @@ impl PageMap {
         memory: &SharedMemory,
         pages: [usize; N],
     ) -> Option<[Self; N]> {
-        let (region, mut end) = (memory.region(), 0);
+        let region = memory.region();
+        let mut end = 0;
         let next = |pages: usize| {
             let start = end;
             end += pages.div_ceil(WORD_BITS);
@@ -76,7 +77,8 @@ impl PageMap {
     fn masks(&self, mut pages: Range<usize>) -> impl Iterator<Item = (&AtomicU64, u64)> {
         let words = self.words();
         std::iter::from_fn(move || {
-            let (index, bit) = (pages.start / WORD_BITS, pages.start % WORD_BITS);
+            let index = pages.start / WORD_BITS;
+            let bit = pages.start % WORD_BITS;
             let count = pages.len().min(WORD_BITS - bit);
             pages.start += count;
             (count > 0).then(|| (&words[index], u64::MAX >> (WORD_BITS - count) << bit))

@@ -36,7 +36,8 @@ pub fn memory_limit_bytes() -> Option<u64> {
 /// Asks for room for a write to pages that a memory disk may not have yet.
 #[cold]
 pub(crate) fn take(len_bytes: usize) -> Result<(), Error> {
-    let (wanted, order) = (len_bytes.max(PAGE_BYTES) as u64, Ordering::Relaxed);
+    let wanted = len_bytes.max(PAGE_BYTES) as u64;
+    let order = Ordering::Relaxed;
     if ALLOWANCE_BYTES.fetch_update(order, order, |left| left.checked_sub(wanted)).is_err() {
         let spare = limits(Path::new("/")).iter().map(Limit::spare_bytes).min();
         let left = spare.unwrap_or(u64::from(u32::MAX)).checked_sub(wanted);
@@ -60,7 +61,8 @@ fn limits(root: &Path) -> Vec<Limit> {
     let groups = Path::new(own).ancestors().filter_map(|group| {
         let file = |name| read(&root.join("sys/fs/cgroup").join(group).join(name));
         let total_bytes: u64 = file("memory.max").trim().parse().ok()?;
-        let (used, stat) = (file("memory.current").trim().parse().ok()?, file("memory.stat"));
+        let used = file("memory.current").trim().parse().ok()?;
+        let stat = file("memory.stat");
         let cache = field(&stat, "active_file")? + field(&stat, "inactive_file")?;
         Some(Limit { total_bytes, free_bytes: (total_bytes + cache).saturating_sub(used) })
     });

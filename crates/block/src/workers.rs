@@ -92,7 +92,8 @@ impl<S: Blocking> Workers<S> {
     fn new(max_threads: usize, batch_limit: usize, merges: bool) -> Self {
         let state =
             State { queue: VecDeque::new(), threads: 0, sleeping: 0, busy: 0, closed: false };
-        let (state, work) = (Mutex::new(state), Arc::default());
+        let state = Mutex::new(state);
+        let work = Arc::default();
         Self(Arc::new(Shared { state, work, max_threads, batch_limit, merges }))
     }
 

@@ -1,5 +1,9 @@
 //! What an I/O costs. The counts are for the whole process, so there is only one test here.
 
+#[expect(dead_code, reason = "its `main` is not run here")]
+#[path = "../examples/stripe.rs"]
+mod stripe;
+
 use std::fs;
 use std::sync::Arc;
 
@@ -25,7 +29,8 @@ fn has_ring() -> bool {
 fn settle(disk: Arc<dyn Backend>) -> bool {
     use OpKind::{Deallocate, Flush, Read, Write};
     let reactor = Reactor::new().unwrap();
-    let (mut io, mut events) = (Io::new(reactor.waker().clone()), Events::new());
+    let mut io = Io::new(reactor.waker().clone());
+    let mut events = Events::new();
     let mut channel = Arc::clone(&disk).open(&mut io).unwrap();
     let mut cache = Pool::new(2 * DEPTH, 4096).unwrap().cache(0);
     let mut idle: Vec<_> = (0..DEPTH).map(|_| Buffers::new()).collect();
@@ -75,4 +80,5 @@ fn io_allocates_nothing_and_makes_a_ring_only_when_it_needs_one() {
     if matches!(rustix::fs::statfs(on_disk).unwrap().f_type, 0xef53 | 0x5846_5342) {
         assert_eq!(used_a_ring, io_uring::IoUring::new(1).is_ok());
     }
+    settle(Arc::new(stripe::Stripe([file(on_disk, true), file(on_disk, false)])));
 }

@@ -24,7 +24,8 @@ pub(super) struct Sysfs {
 
 impl Sysfs {
     pub(super) fn of(status: &Statx) -> Self {
-        let (major, minor) = (status.stx_rdev_major, status.stx_rdev_minor);
+        let major = status.stx_rdev_major;
+        let minor = status.stx_rdev_minor;
         let own = PathBuf::from(format!("/sys/dev/block/{major}:{minor}"));
         let partition_start = read(own.join("start"));
         let whole = if partition_start.is_some() { own.join("..") } else { own };

@@ -61,7 +61,8 @@ impl Identity {
     /// Why this is not the disk that `earlier` was taken from, such as "its WWID is B, and was A".
     pub fn differs_from(&self, earlier: &Self) -> Option<String> {
         let change = |fact: &str| {
-            let (now, was) = (self.0.get(fact), earlier.0.get(fact)?);
+            let now = self.0.get(fact);
+            let was = earlier.0.get(fact)?;
             let was = was.escape_debug();
             match now {
                 Some(now) if now == &earlier.0[fact] => None,

@@ -1,7 +1,7 @@
 //! Opening, locking and sizing up a file or block device.
 
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{File, FileType};
 use std::io::{self, ErrorKind, IoSliceMut};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
@@ -32,7 +32,8 @@ pub(super) struct Opened {
 
 /// The logical block size of the block device at `path`, or `None` if that is no block device.
 pub fn sector_bytes(path: impl AsRef<Path>) -> Result<Option<u32>, OpenError> {
-    let (path, options) = (path.as_ref(), &FileOptions { read_only: true, ..Default::default() });
+    let path = path.as_ref();
+    let options = &FileOptions { read_only: true, ..Default::default() };
     let opening = Opening { path, options, is_device: true };
     if !path.metadata().map_err(|error| opening.failed(error))?.file_type().is_block_device() {
         return Ok(None);
@@ -45,11 +46,7 @@ pub(super) fn open(path: &Path, options: &FileOptions) -> Result<Opened, OpenErr
     let mut opening = Opening { path, options, is_device: false };
     // Opening a pipe would wait, and opening a tape would rewind it.
     let kind = path.metadata().map_err(|error| opening.failed(error))?.file_type();
-    opening.is_device = kind.is_block_device();
-    if !opening.is_device && !kind.is_file() {
-        let cause = "it is neither a regular file nor a block device";
-        return Err(opening.refuse(ErrorKind::InvalidInput, cause, "name a disk image or a disk"));
-    }
+    opening.accept(kind)?;
     let (file, exclusive) = opening.open_locked()?;
     let size_bytes = fs::seek(&file, SeekFrom::End(0)).map_err(|error| opening.failed(error))?;
     check_geometry(path.display(), size_bytes, options.block_bytes)
@@ -76,7 +73,7 @@ pub(super) fn inherit(
 ) -> Result<Opened, OpenError> {
     check_geometry(path.display(), size_bytes, options.block_bytes)?;
     let mut opening = Opening { path, options, is_device: false };
-    opening.is_device = !file.metadata().map_err(|error| opening.failed(error))?.is_file();
+    opening.accept(file.metadata().map_err(|error| opening.failed(error))?.file_type())?;
     opening.describe(file, Some(uuid), size_bytes)
 }
 
@@ -87,6 +84,16 @@ struct Opening<'a> {
 }
 
 impl Opening<'_> {
+    /// Refuses other kinds of file, to which the ioctls of block devices could mean anything.
+    fn accept(&mut self, kind: FileType) -> Result<(), OpenError> {
+        self.is_device = kind.is_block_device();
+        if !self.is_device && !kind.is_file() {
+            let cause = "it is neither a regular file nor a block device";
+            return Err(self.refuse(ErrorKind::InvalidInput, cause, "name a disk image or a disk"));
+        }
+        Ok(())
+    }
+
     /// Also tells whether the file is the exclusive user of a device.
     fn open_locked(&self) -> Result<(File, bool), OpenError> {
         let writable = !self.options.read_only;

@@ -158,7 +158,8 @@ impl Slot {
         let offset = op.offset_bytes + *done_bytes as u64;
         // A length that does not fit makes a short transfer, which is continued.
         let clamp = |len: usize| u32::try_from(len).unwrap_or(1 << 30);
-        let (list, count) = (self.pieces.as_ptr().cast(), clamp(self.pieces.len()));
+        let list = self.pieces.as_ptr().cast();
+        let count = clamp(self.pieces.len());
         let flags = if port.storage().write_through { libc::RWF_DSYNC } else { 0 };
         let entry = match (&self.pieces[..], op.kind == OpKind::Read) {
             ([Piece(only)], true) => {

@@ -110,8 +110,8 @@ impl Storage {
     /// Notices if a regular file has shrunk, without waiting for its storage.
     #[cold]
     pub(super) fn watch(&self) {
-        let (size_bytes, flags) =
-            (self.size_bytes(), AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC);
+        let size_bytes = self.size_bytes();
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         if let Ok(now) = fs::statx(&self.file, c"", flags, StatxFlags::TYPE | StatxFlags::SIZE)
             && FileType::from_raw_mode(now.stx_mode.into()).is_file()
             && now.stx_size < size_bytes
@@ -128,7 +128,8 @@ impl Storage {
         self.shrunk.fetch_or(end < info.size_bytes, Ordering::Relaxed);
         check_growth(info, end)?;
         if self.shrunk.load(Ordering::Relaxed) {
-            let (invalid, cause) = (std::io::ErrorKind::InvalidInput, "it lost its end earlier");
+            let invalid = std::io::ErrorKind::InvalidInput;
+            let cause = "it lost its end earlier";
             return Err(refuse(invalid, cause.to_owned(), "reopen it to accept the loss"));
         }
         if self.is_direct() && !end.is_multiple_of(self.alignment.sector_bytes.into()) {
@@ -178,7 +179,7 @@ impl Storage {
         } else if end <= self.size_bytes() {
             Ok(())
         } else {
-            Err(Error::Os(libc::EINVAL))
+            Err(Error::INVALID)
         }
     }
 
@@ -275,7 +276,8 @@ impl Storage {
             // The kernel zeroes part of a cached page, which would change back when it is evicted.
             unit = unit.max(rustix::param::page_size() as u64);
         }
-        let (range, hole) = (range_of(op), FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE);
+        let range = range_of(op);
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         let inner = range.start.next_multiple_of(unit)..range.end - range.end % unit;
         if inner.is_empty() {
             return Ok(());
@@ -291,11 +293,13 @@ impl Storage {
     }
 
     fn zero(&self, op: &Op) -> Result<(), Error> {
-        let (free, keep) = (FallocateFlags::PUNCH_HOLE, FallocateFlags::ZERO_RANGE);
+        let free = FallocateFlags::PUNCH_HOLE;
+        let keep = FallocateFlags::ZERO_RANGE;
         let modes = if op.kind == OpKind::Deallocate { [free, keep] } else { [keep, free] };
         let write_zeros = |range| self.write_bounced(range, |_, bytes| bytes.fill(0));
 
-        let (range, unit) = (range_of(op), u64::from(self.alignment.zeroing_bytes));
+        let range = range_of(op);
+        let unit = u64::from(self.alignment.zeroing_bytes);
         let inner = range.start.next_multiple_of(unit)..range.end - range.end % unit;
         if !inner.is_empty() {
             for mode in modes.map(|mode| mode | FallocateFlags::KEEP_SIZE) {

@@ -88,7 +88,8 @@ mod tests {
 
     /// The result of a sync that is asked for while one that ends as `first` is running.
     fn race(first: Result<(), Error>, second: Result<(), Error>) -> Result<(), Error> {
-        let (syncs, started) = (Syncs::default(), Barrier::new(2));
+        let syncs = Syncs::default();
+        let started = Barrier::new(2);
         thread::scope(|scope| {
             scope.spawn(|| {
                 let result = syncs.run(|| {

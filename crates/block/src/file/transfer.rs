@@ -53,9 +53,11 @@ pub(super) fn read(
     data: &mut Buffers,
     flags: ReadWriteFlags,
 ) -> Result<(), Error> {
-    let (len, single) = (data.len(), data.buffers().len() == 1);
+    let len = data.len();
+    let single = data.buffers().len() == 1;
     repeat(len, Error::Shrunk, |done| {
-        let (offset, mut pieces) = (offset + done as u64, data.slices_mut(done..len));
+        let offset = offset + done as u64;
+        let mut pieces = data.slices_mut(done..len);
         if single {
             let only = pieces.next().unwrap_or_default();
             return match flags.is_empty() {

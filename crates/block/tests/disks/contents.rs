@@ -37,7 +37,8 @@ impl Drop for Qemu {
 #[ignore = "needs QEMU's tools"]
 fn an_image_is_shared_with_qemu_only_while_both_read() {
     let (_directory, path) = image(ON_DISK, MIB);
-    let (writes, reads) = ("-f", "-rf");
+    let writes = "-f";
+    let reads = "-rf";
     let qemu = Qemu::open(&path, writes).unwrap();
     let refusal = open(&path, "ro").unwrap_err().to_string();
     assert!(refusal.contains("QEMU has it open for writing") && refusal.contains("; stop that"));

@@ -42,7 +42,8 @@ fn an_inherited_disk_keeps_the_mode_of_its_descriptor() {
     let (_directory, path) = image(ON_DISK, MIB);
     for (old, new) in [("cached", ""), ("", "cached")] {
         let old = open_file(&path, old);
-        let (before, info) = (is_direct(&old), old.info());
+        let before = is_direct(&old);
+        let info = old.info();
         let file = File::from(old.descriptors()[0].try_clone_to_owned().unwrap());
         let new = FileDisk::inherit(file, &path, &options(new), info.uuid, MIB).unwrap();
         assert_eq!((is_direct(&old), new.info(), new.identity()), (before, info, old.identity()));
@@ -86,7 +87,8 @@ fn what_a_device_had_in_the_page_cache_is_neither_read_nor_written_back_later() 
         let device = attach(&backing, "--sector-size 512");
         let writable = |path: &Path| File::options().read(true).write(true).open(path).unwrap();
         // While it is open, the cache stays.
-        let (earlier, elsewhere) = (writable(&device.1), writable(&backing));
+        let earlier = writable(&device.1);
+        let elsewhere = writable(&backing);
         earlier.read_exact_at(&mut [0; 4096], 0).unwrap();
         earlier.write_all_at(&[1; 4096], MIB / 2).unwrap();
         elsewhere.write_all_at(&[2; 4096], 0).unwrap();

@@ -3,9 +3,14 @@
 mod contents;
 mod devices;
 mod direct;
+mod layers;
 mod names;
+mod protected;
 mod rig;
 mod root;
+mod shuffled;
+#[path = "../../examples/stripe.rs"]
+mod stripe;
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -72,6 +77,8 @@ fn a_memory_disk_lends_what_was_written() {
         rig.channel.end_lease(lease, end).unwrap();
         assert_eq!(rig.read(offset, 4096).unwrap(), [7; 4096]);
     }
+    let foreign = Rig::new(&memory(64 * MIB, 512)).channel.lend(Access::Write, 32 * MIB, 512);
+    assert_eq!(rig.channel.end_lease(foreign.unwrap(), LeaseEnd::Commit), Err(Error::INVALID));
     let mut lent = [1; 1024];
     rig.channel.lend(Access::Read, 0, 1024).unwrap().read_at(0, &mut lent);
     assert_eq!(lent[..], [[0; 512], [7; 512]].concat());
@@ -92,7 +99,8 @@ fn a_null_disk_reads_as_zeros() {
 
 #[test]
 fn only_files_have_a_volatile_cache_and_a_lasting_identifier() {
-    let (first, second) = (memory(MIB, 512).info(), memory(MIB, 512).info());
+    let first = memory(MIB, 512).info();
+    let second = memory(MIB, 512).info();
     assert!(!first.volatile_cache && first.uuid != second.uuid);
     assert!(!NullDisk::new(MIB, 512).unwrap().info().volatile_cache);
 
@@ -104,7 +112,8 @@ fn only_files_have_a_volatile_cache_and_a_lasting_identifier() {
         drop(disk);
 
         let uuid = |path: &Path| open(path, "ro").unwrap().info().uuid;
-        let (link, copy) = (path.with_extension("link"), path.with_extension("copy"));
+        let link = path.with_extension("link");
+        let copy = path.with_extension("copy");
         symlink(path, &link).unwrap();
         fs::copy(path, &copy).unwrap();
         File::options().write(true).open(path).unwrap().set_len(2 * MIB).unwrap();
@@ -196,12 +205,34 @@ fn what_a_shrunken_file_lost_never_reads_as_zeros() {
 #[test]
 fn a_range_past_the_end_is_refused() {
     let (_directory, path) = image(ON_DISK, MIB);
-    for disk in [memory(MIB, 512), open(&path, "").unwrap()] {
+    for disk in [memory(MIB, 512), open(&path, "").unwrap(), layers::shuffled_stripe(MIB, 1)] {
         let mut rig = Rig::new(&disk);
         assert_eq!(rig.write(MIB - 512, &[1; 1024]), Err(Error::Os(libc::EINVAL)));
         assert_eq!(rig.read(u64::MAX - 511, 1024), Err(Error::Os(libc::EINVAL)));
     }
     assert_eq!(path.metadata().unwrap().len(), MIB);
+}
+
+#[test]
+fn an_operation_whose_length_is_not_that_of_its_buffers_is_refused() {
+    let check = |disk: Arc<dyn Backend>| {
+        let mut rig = Rig::new(&disk);
+        for kind in [OpKind::Read, OpKind::Write, OpKind::CompareAndWrite] {
+            for (len_bytes, data_bytes) in [(512, 8192), (1024, 512), (512, 0)] {
+                let mut op = rig.op(kind, MIB - 1024, &vec![1; data_bytes]);
+                op.len_bytes = len_bytes;
+                assert_eq!(rig.run_all(vec![op]), [Err(Error::INVALID)], "{kind:?} on {disk:?}");
+            }
+        }
+        assert_eq!(rig.read(MIB - 1024, 1024).unwrap(), [0; 1024]);
+    };
+    check(memory(MIB, 512));
+    check(Arc::new(NullDisk::new(MIB, 512).unwrap()));
+    check(layers::shuffled_stripe(MIB, 1));
+    on_each_file(MIB, |path, options| {
+        check(open(path, options).unwrap());
+        assert_eq!(path.metadata().unwrap().len(), MIB);
+    });
 }
 
 #[test]

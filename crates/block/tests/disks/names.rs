@@ -20,7 +20,8 @@ fn identity(path: &Path) -> Identity {
 fn a_file_is_itself_wherever_it_moves_and_no_other_is() {
     for parent in [IN_MEMORY, ON_DISK] {
         let (_directory, path) = image(parent, MIB);
-        let (earlier, moved) = (identity(&path), path.with_extension("moved"));
+        let earlier = identity(&path);
+        let moved = path.with_extension("moved");
         fs::rename(&path, &moved).unwrap();
         fs::write(&moved, [1; 4096]).unwrap();
         assert_eq!(identity(&moved).differs_from(&earlier), None);
@@ -39,7 +40,8 @@ fn a_file_is_itself_wherever_it_moves_and_no_other_is() {
 fn a_file_that_has_lost_its_last_name_says_so_and_can_be_rescued() {
     for replaced in [false, true] {
         on_each_file(MIB, |path, options| {
-            let (disk, other) = (Arc::new(open_file(path, options)), path.with_extension("other"));
+            let disk = Arc::new(open_file(path, options));
+            let other = path.with_extension("other");
             Rig::new(&(disk.clone() as Arc<dyn Backend>)).write(0, &[7; 4096]).unwrap();
             fs::hard_link(path, &other).unwrap();
             fs::remove_file(path).unwrap();

@@ -15,7 +15,7 @@ use longbus_reactor::{Events, Reactor};
 
 pub const MIB: u64 = 1 << 20;
 /// Only a lost wake-up or a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn create(path: &Path, size_bytes: u64) {
     File::create(path).unwrap().set_len(size_bytes).unwrap();
@@ -86,8 +86,8 @@ impl Rig {
         self.io.poll(&mut self.done);
         while self.done.len() < count {
             let asleep = Instant::now();
-            self.reactor.wait(&mut self.events, Some(PATIENCE)).unwrap();
-            assert!(asleep.elapsed() < PATIENCE, "nothing woke the thread");
+            self.reactor.wait(&mut self.events, Some(TIMEOUT)).unwrap();
+            assert!(asleep.elapsed() < TIMEOUT, "nothing woke the thread");
             self.io.poll(&mut self.done);
         }
     }
@@ -133,7 +133,9 @@ impl Rig {
 
 /// Does random operations on a disk of zeros, comparing each read with a copy, which it returns.
 pub fn check_against_model(disk: &Arc<dyn Backend>) -> Vec<u8> {
-    let (info, mut rig, mut random) = (disk.info(), Rig::new(disk), fastrand::Rng::with_seed(2));
+    let info = disk.info();
+    let mut rig = Rig::new(disk);
+    let mut random = fastrand::Rng::with_seed(2);
     let mut model = vec![0; usize::try_from(info.size_bytes).unwrap()];
     let mut noise = vec![0; model.len() + 4096];
     random.fill(&mut noise);
@@ -143,7 +145,8 @@ pub fn check_against_model(disk: &Arc<dyn Backend>) -> Vec<u8> {
         let most = [2, 20, 20, blocks][random.usize(..4)];
         let count = random.usize(1..=most);
         let start = random.usize(..=blocks - count) * block;
-        let (offset, len) = (start as u64, count * block);
+        let offset = start as u64;
+        let len = count * block;
         let range = &mut model[start..start + len];
         match random.u8(..12) {
             0..4 => assert!(rig.read(offset, len).unwrap() == range, "step {step} of {info:?}"),
@@ -211,7 +214,8 @@ pub fn check_racing_records(disk: &Arc<dyn Backend>) {
     thread::scope(|scope| {
         for thread in 0..4 {
             scope.spawn(move || {
-                let (mut rig, own) = (Rig::new(disk), (thread..RECORDS).step_by(4));
+                let mut rig = Rig::new(disk);
+                let own = (thread..RECORDS).step_by(4);
                 for round in 1..=20 {
                     let bytes = |record: u8| {
                         [if record.is_multiple_of(5) { 0 } else { round + record }; LEN]

@@ -175,7 +175,8 @@ fn a_device_that_is_mounted_or_served_is_refused() {
 #[test]
 #[ignore = "needs root"]
 fn a_device_is_known_by_what_it_holds_and_not_by_its_number() {
-    let ((_one, first), (_other, second)) = (image(IN_MEMORY, MIB), image(IN_MEMORY, MIB));
+    let (_one, first) = image(IN_MEMORY, MIB);
+    let (_other, second) = image(IN_MEMORY, MIB);
     let devices = [&first, &first, &second].map(|backing| attach(backing, "--read-only"));
     let [a, b, c] = devices.each_ref().map(|device| open(&device.1, "ro").unwrap().info().uuid);
     assert!(a == b && a != c);
@@ -186,7 +187,8 @@ fn a_device_is_known_by_what_it_holds_and_not_by_its_number() {
 fn a_full_file_system_gives_no_space_until_some_is_freed() {
     let (_directory, backing) = image(IN_MEMORY, 8 * MIB);
     let device = attach(&backing, "--sector-size 512");
-    let (tmpfs, ext4) = (Mount::tmpfs(4), Mount::format("ext4", &device));
+    let tmpfs = Mount::tmpfs(4);
+    let ext4 = Mount::format("ext4", &device);
     for (mount, options) in [(&tmpfs, ""), (&ext4, "cached"), (&ext4, "")] {
         let mut rig = Rig::new(&open(&mount.create(64 * MIB), options).unwrap());
         // The size is odd so that the write which fills the disk is first a short one.

@@ -45,7 +45,8 @@ impl Storage {
         let sector_bytes = self.sector_bytes();
         let sector = sector_bytes as usize;
         self.bounce(range, sector_bytes, |Window { offset, bytes, wanted, done }| {
-            let (last, head_is_kept) = (bytes.len() - sector, wanted.start > 0);
+            let last = bytes.len() - sector;
+            let head_is_kept = wanted.start > 0;
             if head_is_kept {
                 transfer::read_slice(&self.file, offset, &mut bytes[..sector])?;
             }

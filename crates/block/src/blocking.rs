@@ -1,0 +1,86 @@
+//! Using a disk from a thread that may wait.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use longbus_memory::{Buffer, Buffers};
+use longbus_reactor::{Events, Reactor};
+
+use crate::{Backend, Channel, Completion, Error, Io, Op, OpKind, Submitted};
+
+/// How soon an operation that found no room is submitted again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
+/// A channel whose calls return when their operation has completed. Never use it on an I/O thread.
+pub struct BlockingChannel {
+    channel: Box<dyn Channel>,
+    io: Io,
+    reactor: Reactor,
+}
+
+impl BlockingChannel {
+    /// Opens a channel, with an [`Io`] of its own.
+    pub fn open(disk: &Arc<dyn Backend>) -> io::Result<Self> {
+        let reactor = Reactor::new()?;
+        let mut io = Io::new(reactor.waker().clone());
+        let channel = Arc::clone(disk).open(&mut io)?;
+        Ok(Self { channel, io, reactor })
+    }
+
+    /// Reads `len_bytes` into a new buffer.
+    pub fn read(&mut self, offset_bytes: u64, len_bytes: usize) -> Result<Buffer, Error> {
+        let op = Op::new(0, OpKind::Read, offset_bytes, len_bytes as u64, buffers(len_bytes)?);
+        let mut data = self.execute(op)?.data;
+        let buffer = data.drain().next();
+        buffer.map(|(buffer, _)| buffer).ok_or(Error::Os(libc::EIO))
+    }
+
+    /// Writes `bytes`.
+    pub fn write(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result<(), Error> {
+        let mut data = buffers(bytes.len())?;
+        data.write_at(0, bytes);
+        self.execute(Op::new(0, OpKind::Write, offset_bytes, bytes.len() as u64, data)).map(drop)
+    }
+
+    /// Does an operation that has no data.
+    pub fn run(&mut self, kind: OpKind, offset_bytes: u64, len_bytes: u64) -> Result<(), Error> {
+        self.execute(Op::new(0, kind, offset_bytes, len_bytes, Buffers::new())).map(drop)
+    }
+
+    /// Makes every completed change durable.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.run(OpKind::Flush, 0, 0)
+    }
+
+    fn execute(&mut self, op: Op) -> Result<Op, Error> {
+        let mut events = Events::new();
+        let mut done = Vec::new();
+        let mut unsent = Some(op);
+        loop {
+            match unsent.take().map(|op| self.channel.submit(&mut self.io, op)) {
+                Some(Submitted::Done(completion)) => done.push(completion),
+                Some(Submitted::Full(op)) => unsent = Some(op),
+                Some(Submitted::Pending) | None => {}
+            }
+            self.io.poll(&mut done);
+            if let Some(Completion { op, result }) = done.pop() {
+                return result.map(|()| op);
+            }
+            let timeout = unsent.is_some().then_some(RETRY_INTERVAL);
+            self.reactor.wait(&mut events, timeout).map_err(|error| Error::from_io(&error))?;
+        }
+    }
+}
+
+fn buffers(len: usize) -> Result<Buffers, Error> {
+    let mut data = Buffers::new();
+    data.push(Buffer::new(len).map_err(|error| Error::from_io(&error))?, len);
+    Ok(data)
+}
+
+impl fmt::Debug for BlockingChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BlockingChannel").finish_non_exhaustive()
+    }
+}
