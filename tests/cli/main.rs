@@ -1,0 +1,9 @@
+//! The `longbus` command, from outside. Tests that are ignored say what they need; the scripts in
+//! `tests/root` provide it.
+
+mod ceph;
+mod harness;
+mod manage;
+mod security;
+mod serve;
+mod tools;
