@@ -6,4 +6,4 @@ mod harness;
 mod manage;
 mod security;
 mod serve;
-mod tools;
+pub mod tools;
