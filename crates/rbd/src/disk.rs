@@ -47,7 +47,9 @@ impl RbdDisk {
     fn try_open(name: &ImageName, options: &Options) -> Result<Self, Refusal> {
         let invalid =
             |cause: String, remedy: String| Refusal::new(ErrorKind::InvalidInput, cause, remedy);
-        options.check().map_err(|error| invalid(error.to_string(), "see docs/ceph.md".into()))?;
+        options
+            .check()
+            .map_err(|error| invalid(error.to_string(), "see docs/reference/ceph.md".into()))?;
         let block = u64::from(options.block_bytes);
         if !matches!(block, 512 | 4096) {
             return Err(invalid(

@@ -3,7 +3,7 @@
 //! A host that gives up on one gateway sends its writes to another, and then newer ones. So a write
 //! passes only on recent proof that every other gateway has finished its earlier writes, or is on
 //! the blocklist, and once they have no older command of its host for the same bytes.
-//! `docs/ceph.md` has the whole argument.
+//! `docs/internals/ceph.md` has the whole argument.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

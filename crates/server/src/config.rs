@@ -96,7 +96,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
         let cause = cause.replace(char::is_control, " ");
         let remedy = match cause.contains("expected") || cause.contains(';') {
             true => "",
-            false => "; correct that line (docs/configuration.md has every key)",
+            false => "; correct that line (docs/reference/configuration.md has every key)",
         };
         Error::invalid(format!("{cause}{remedy}")).at(reader.place(&error.span().unwrap_or(0..0)))
     })?;

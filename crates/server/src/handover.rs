@@ -1,4 +1,4 @@
-//! Passing everything that a server has to a new process. docs/upgrade.md describes the steps.
+//! Passing everything that a server has to a new process. docs/internals/formats.md describes the steps.
 //!
 //! The two talk over a socket pair. Sending [`Message::Confirmed`] is the one moment at which the
 //! work changes hands: the new process serves only if that send succeeded, and the old one resumes

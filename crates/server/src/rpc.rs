@@ -1,4 +1,4 @@
-//! SPDK's JSON-RPC, and our additions to it. docs/rpc.md lists the methods and parameters.
+//! SPDK's JSON-RPC, and our additions to it. docs/reference/rpc.md lists the methods and parameters.
 //!
 //! A method that changes something is a pure function from its parameters to a command, so the
 //! importer runs the same ones on a model with no target behind it.

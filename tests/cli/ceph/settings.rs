@@ -5,17 +5,15 @@ use std::process::Command;
 
 use longbus_host::wire::Status;
 use serde_json::{Value, json};
-use tempfile::tempdir;
 
 use crate::ceph::rig::{Gateway, Image, NQN, cluster_file, run};
+use crate::harness::{Folder, longbus};
 
 /// Runs `longbus config`, which opens no disk.
 fn config(action: &str, text: &str) -> (Value, String) {
-    let folder = tempdir().unwrap();
-    fs::write(folder.path().join("file"), text).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_longbus"));
-    let output =
-        command.current_dir(&folder).args(["config", action, "file", "--json"]).output().unwrap();
+    let folder = Folder::new();
+    fs::write(folder.join("file"), text).unwrap();
+    let output = longbus(&folder, &format!("config {action} file --json")).output().unwrap();
     (serde_json::from_slice(&output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap())
 }
 
@@ -23,13 +21,13 @@ fn config(action: &str, text: &str) -> (Value, String) {
 fn what_cannot_work_is_refused_without_a_cluster() {
     for (table, cause) in [
         (r#"disk = "rbd:image""#, "POOL/"),
-        (r#"disk = "rbd:p/i", direct = true"#, "never cached"),
+        (r#"disk = "rbd:p/i", direct = true"#, "direct does not apply to rbd:"),
         (r#"disk = "rbd:p/i", protection = { type = 1 }"#, "not supported on rbd"),
-        (r#"disk = "rbd:p/i", reservation_file = "kept""#, "kept in Ceph"),
+        (r#"disk = "rbd:p/i", reservation_file = "kept""#, "keeps its reservations itself"),
         (r#"disk = "rbd:p/i", reservations = false"#, "other gateways"),
         (r#"disk = "rbd:p/i", ceph.rbd_cache = "true""#, "always false"),
         (r#"disk = "rbd:p/i", ceph.key = "hunter2""#, "is a secret"),
-        (r#"disk = "mem:1M", ceph.user = "a""#, "for rbd: disks"),
+        (r#"disk = "mem:1M", ceph.user = "a""#, "ceph does not apply to mem:"),
     ] {
         let (_, error) = config(
             "check",

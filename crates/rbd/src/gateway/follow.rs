@@ -58,7 +58,7 @@ impl Gateway {
     ) -> Result<Arc<Session>, Refusal> {
         let session = Arc::new(Session::open(self, open.clone())?);
         let about = format!("use its object {:?}", session.ledger_name);
-        let remedy = "the user needs \"profile rbd\" for the pool; see also docs/ceph.md";
+        let remedy = "the user needs \"profile rbd\" for the pool; see also docs/reference/ceph.md";
         let ledger = self.enrol(&session, old).map_err(Refusal::of(about, remedy))?;
         self.identity.get_or_init(|| session.image.identity.clone());
         let mut state = self.state();

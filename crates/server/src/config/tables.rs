@@ -1,4 +1,4 @@
-//! The tables and keys of the TOML file. docs/configuration.md explains each.
+//! The tables and keys of the TOML file. docs/reference/configuration.md explains each.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;

@@ -14,6 +14,12 @@ use crate::error::Error;
 use crate::params::Params;
 use crate::value::Settings;
 
+/// Gives the key and value that an option on the command line, `NAME` or `NAME=VALUE`, stands for.
+type ReadFlag = fn(&str, Option<&str>) -> Option<(&'static str, Value)>;
+
+/// Reads the storage and the block size from the parameters of a disk's creation.
+type Create = fn(&mut Params) -> Result<(Storage, Option<u32>), Error>;
+
 /// What is known of a kind before there is a disk of it.
 pub struct Class {
     /// What stands before the colon in a disk's text. One kind has none, and takes all other text.
@@ -26,8 +32,7 @@ pub struct Class {
     pub options: &'static [&'static str],
     /// Its own options on the command line, for messages.
     pub flags: &'static [&'static str],
-    /// The key and value that such an option, `NAME` or `NAME=VALUE`, stands for.
-    pub flag: fn(&str, Option<&str>) -> Option<(&'static str, Value)>,
+    pub flag: ReadFlag,
     pub modules: &'static [&'static Module],
 }
 
@@ -37,8 +42,7 @@ pub struct Module {
     pub product_name: &'static str,
     /// A disk that is given no name gets this and a number. Without it, a name is required.
     pub name_prefix: Option<&'static str>,
-    /// Reads the storage and the block size from the parameters of its creation.
-    pub create: fn(&mut Params) -> Result<(Storage, Option<u32>), Error>,
+    pub create: Create,
     /// It has `bdev_NAME_rescan`, and a reload rescans it.
     pub rescans: bool,
     /// It has `bdev_NAME_resize`.

@@ -1,4 +1,4 @@
-//! A snapshot in Prometheus's text format, version 0.0.4. docs/monitoring.md lists the metrics.
+//! A snapshot in Prometheus's text format, version 0.0.4. docs/reference/metrics.md lists the metrics.
 
 use std::cell::RefCell;
 use std::fmt::{self, Display, Formatter};
