@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# What the tests of docs/migrating.md share: the page's own commands, and a host that keeps working.
-manual=$(realpath docs/migrating.md)
+# What the tests of docs/guides/migrating.md share: the page's own commands, and a host that keeps working.
+manual=$(realpath docs/guides/migrating.md)
 host=nqn.2026-12.org.example:host
 
 longbus() { "$LONGBUS" "$@"; }

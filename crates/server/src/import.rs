@@ -1,4 +1,4 @@
-//! Another target's configuration as TOML. docs/migrating.md says what becomes of each setting.
+//! Another target's configuration as TOML. docs/reference/import.md says what becomes of each setting.
 
 mod address;
 mod keys;
