@@ -107,7 +107,8 @@ impl Queue {
         let mut len_bytes = 4096;
         while len_bytes <= namespace.max_transfer_bytes {
             let mut command = Command::new(RESERVATION_REPORT, namespace.id);
-            (command.cdw10, command.cdw11) = ((len_bytes / 4 - 1).into(), wire::EXTENDED.into());
+            command.cdw10 = (len_bytes / 4 - 1).into();
+            command.cdw11 = wire::EXTENDED.into();
             let done = self.execute(command, Data::In(vec![0; len_bytes as usize]))?.success()?;
             if let Some(whole) = parse(done.data.bytes()) {
                 return Ok(whole);

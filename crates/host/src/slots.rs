@@ -100,7 +100,9 @@ impl Slots {
                 completion.set_status(Status::TRANSIENT_TRANSPORT_ERROR);
             }
         }
-        (slot.awaited, slot.completion, slot.implied) = (false, completion, implied);
+        slot.awaited = false;
+        slot.completion = completion;
+        slot.implied = implied;
         self.finished.push_back(cid);
         Ok(())
     }

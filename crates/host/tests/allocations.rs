@@ -14,7 +14,8 @@ static ALLOCATOR: Counting = Counting;
 fn commands_that_reuse_their_data_allocate_nothing() {
     let mock = Mock::start(|_| {});
     let mut options = Options::new();
-    (options.header_digest, options.data_digest) = (true, true);
+    options.header_digest = true;
+    options.data_digest = true;
     let mut controller = Controller::connect(&mock.address, NQN, &options).unwrap();
     let (namespace, mut queue) =
         (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());

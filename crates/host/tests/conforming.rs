@@ -36,7 +36,8 @@ fn data_survives_every_combination_of_transport_parameters() {
             target.identity.mdts = rng.choice([0, 1, 5]).unwrap();
         });
         let mut controller = connect(&mock, |options| {
-            (options.header_digest, options.data_digest) = (rng.bool(), rng.bool());
+            options.header_digest = rng.bool();
+            options.data_digest = rng.bool();
             options.disable_flow_control = rng.bool();
             options.data_alignment_bytes = rng.choice([4, 12, 128]).unwrap();
         });
@@ -89,7 +90,8 @@ fn data_goes_in_the_capsule_only_when_both_sides_allow() {
     ];
     for (case, ioccsz, icdoff, limit, expected) in cases {
         let mock = Mock::start(|target| {
-            (target.identity.ioccsz, target.identity.icdoff) = (ioccsz.into(), icdoff.into());
+            target.identity.ioccsz = ioccsz.into();
+            target.identity.icdoff = icdoff.into();
         });
         let mut controller = connect(&mock, |options| options.max_in_capsule_bytes = limit);
         let namespace = controller.namespace(1).unwrap();
@@ -171,8 +173,8 @@ fn an_idle_controller_keeps_itself_alive_unless_told_not_to() {
     let [talkative, silent] = [true, false].map(|send| {
         let mock = Mock::start(|_| {});
         let controller = connect(&mock, |options| {
-            (options.keep_alive_timeout, options.send_keep_alive) =
-                (Duration::from_millis(30), send);
+            options.keep_alive_timeout = Duration::from_millis(30);
+            options.send_keep_alive = send;
         });
         (mock, controller)
     });

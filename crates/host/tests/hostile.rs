@@ -111,7 +111,8 @@ fn a_flood_of_tiny_r2ts_is_cut_short() {
 #[test]
 fn digests_catch_changed_bytes() {
     let mut options = Options::new();
-    (options.header_digest, options.data_digest) = (true, true);
+    options.header_digest = true;
+    options.data_digest = true;
     let error = write_and_read(&spoiling(kind::C2H_DATA, |pdu| pdu[22] ^= 1), &options);
     assert!(matches!(error, Err(Error::Protocol(Fatal::HeaderDigest(_)))));
 

@@ -81,7 +81,8 @@ fn connect_and_writes_decode() {
         .find(|(command, _)| command.fctype() == Some(fctype::CONNECT) && command.cdw10 == 0)
         .unwrap();
     let mut ours = Connect::new(0, 31, 5000);
-    (ours.cid, ours.sgl) = (connect.cid, connect.sgl);
+    ours.cid = connect.cid;
+    ours.sgl = connect.sgl;
     assert_eq!(Command::from(ours), connect);
     assert_eq!(connect.direction(1024), Direction::HostToController);
     let data = ConnectData::read_from_bytes(data).unwrap();

@@ -27,8 +27,9 @@ fn noise(seed: u64, len: usize) -> Vec<u8> {
 
 fn deallocate(host: &mut Host, first: u64, blocks: u32) {
     let (mut command, mut range) = (Command::new(nvm::DATASET_MANAGEMENT, 1), DsmRange::default());
-    (command.cdw11, range.slba, range.nlb) =
-        (Command::DSM_DEALLOCATE.into(), first.into(), blocks.into());
+    command.cdw11 = Command::DSM_DEALLOCATE.into();
+    range.slba = first.into();
+    range.nlb = blocks.into();
     host.queue.execute(command, Data::Out(range.as_bytes().to_vec())).unwrap().success().unwrap();
 }
 

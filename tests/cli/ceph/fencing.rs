@@ -207,7 +207,8 @@ fn a_change_that_nobody_announced_is_found() {
     record["sequence"] = 100.into();
     let mut ledger = image.ledger();
     let revision = ledger["revision"].as_u64().unwrap() + 1;
-    (ledger["revision"], ledger["record_revision"]) = (revision.into(), revision.into());
+    ledger["revision"] = revision.into();
+    ledger["record_revision"] = revision.into();
     image.replace_ledger(&ledger, &record.to_string());
     eventually("host 1 is fenced", || holder.write(1) == CONFLICT);
 }

@@ -92,7 +92,8 @@ fn the_user_and_its_files_come_from_the_environment_the_export_the_file_or_a_cal
         (&described["num_blocks"], &described["product_name"]),
         (&4096.into(), &"Ceph Rbd Disk".into())
     );
-    (params["name"], params["uuid"]) = ("Ceph0".into(), described["uuid"].clone());
+    params["name"] = "Ceph0".into();
+    params["uuid"] = described["uuid"].clone();
     assert_eq!(
         by_call.call("framework_get_config", json!({ "name": "bdev" }))[0]["params"],
         params

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use crate::harness::{NQN, Server};
 
 /// Longer than any step takes on a loaded machine, and shorter than the server's default timeouts.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn serve_file(folder: &Path, text: &str) -> Server {
     fs::write(folder.join("file"), text).unwrap();
@@ -54,7 +54,7 @@ pub fn follower(server: &Server) -> Controller {
 
 /// Waits for the event, and returns the namespaces that its log page names.
 pub fn changed_namespaces(controller: &Controller) -> Vec<u32> {
-    let event = controller.next_event(PATIENCE).unwrap().expect("no event came");
+    let event = controller.next_event(TIMEOUT).unwrap().expect("no event came");
     assert_eq!((event.kind, event.log_page), (2, lid::CHANGED_NAMESPACES));
     let request = GetLogPage::new(lid::CHANGED_NAMESPACES, 0, 4096).command(u32::MAX);
     let list: [[u8; 4]; 1024] = controller.fetch(request).unwrap();

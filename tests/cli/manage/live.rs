@@ -11,7 +11,7 @@ use longbus_host::{Controller, Options, discover};
 use serde_json::json;
 
 use crate::harness::{NQN, Server, longbus};
-use crate::manage::hosts::{PATIENCE, addresses, changed_namespaces, connect_as, follower};
+use crate::manage::hosts::{TIMEOUT, addresses, changed_namespaces, connect_as, follower};
 use crate::manage::hosts::{resize, serve_file, spdk_address};
 use crate::manage::toml;
 
@@ -55,7 +55,7 @@ fn a_persistent_discovery_controller_hears_of_each_change_to_its_log() {
         ("nvmf_delete_subsystem", &json!({ "nqn": NQN }), vec![]),
     ] {
         server.call(method, params.clone());
-        let event = controller.next_event(PATIENCE).unwrap().expect(method);
+        let event = controller.next_event(TIMEOUT).unwrap().expect(method);
         assert_eq!((event.kind, event.information, event.log_page), (2, 0xf0, lid::DISCOVERY));
         assert_eq!(entries(&controller), expected, "{method}");
         let listed = server.call("nvmf_discovery_get_referrals", json!({}));

@@ -16,7 +16,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::{Value, json};
 
 use crate::harness::{NQN, Server};
-use crate::manage::hosts::{PATIENCE, addresses, connect_as, resize, serve_file, spdk_address};
+use crate::manage::hosts::{TIMEOUT, addresses, connect_as, resize, serve_file, spdk_address};
 use crate::manage::{config, toml};
 
 const HOST: &str = "nqn.2026-12.org.example:client";
@@ -94,7 +94,7 @@ fn stall_timeout_ms_ends_a_silent_connection() {
     let folder = Folder::new();
     let server = with_target(&folder, "stall_timeout_ms = 1");
     let mut silent = TcpStream::connect(addresses(&server, NQN)[0].socket).unwrap();
-    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    silent.set_read_timeout(Some(TIMEOUT)).unwrap();
     silent.read_to_end(&mut Vec::new()).unwrap();
 }
 
@@ -147,7 +147,8 @@ fn unusual(image: &Path) -> (String, Vec<(&'static str, Value)>) {
 /// Whether a read ends with its data alone, for a host that allows it.
 fn implies_success(server: &Server, nsid: u32) -> bool {
     let mut options = Options::new();
-    (options.host_nqn, options.disable_flow_control) = (HOST.to_owned(), true);
+    options.host_nqn = HOST.to_owned();
+    options.disable_flow_control = true;
     let mut controller = Controller::connect(&addresses(server, NQN)[0], NQN, &options).unwrap();
     let read = controller.namespace(nsid).unwrap().command(nvm::READ, 0, 4096).unwrap();
     let done = controller.io_queue(8).unwrap().execute(read, Data::In(vec![0; 4096]));
@@ -254,7 +255,7 @@ fn assert_limited(server: &Server, reads: bool, writes: bool) {
             }
         }
         let took = started.elapsed();
-        let right = if limited { took > Duration::from_millis(250) } else { took < PATIENCE };
+        let right = if limited { took > Duration::from_millis(250) } else { took < TIMEOUT };
         assert!(right, "{took:?}; writing: {is_write}, limited: {limited}");
     }
 }

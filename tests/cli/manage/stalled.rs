@@ -1,21 +1,15 @@
 //! Managing a server while one of its disks does not answer. tests/root/storage.test runs it.
 
-use std::thread::{self, sleep};
-use std::time::Duration;
+use std::thread;
 
 use crate::harness::Folder;
 use longbus_host::Data;
 use longbus_host::wire::opcode::nvm;
 use serde_json::json;
 
-use crate::harness::{NQN, Server, Undo, system};
-use crate::manage::hosts::{PATIENCE, resize, serve_file, spdk_address};
+use crate::harness::{NQN, Server, Undo, eventually, system};
+use crate::manage::hosts::{resize, serve_file, spdk_address};
 use crate::manage::toml;
-
-fn wait_until(is_done: impl Fn() -> bool) -> bool {
-    let pause = PATIENCE / 1000;
-    (0..1000).inspect(|_| sleep(pause)).any(|_| is_done())
-}
 
 /// Every kind of call, about objects other than the stalled disk and its namespace.
 fn manage_the_rest(server: &Server) {
@@ -71,14 +65,13 @@ fn a_stalled_disk_holds_up_only_the_calls_about_it() {
 
         let remove = json!({ "nqn": NQN, "nsid": 1 });
         let removal = scope.spawn(|| server.call("nvmf_subsystem_remove_ns", remove));
-        assert!(wait_until(|| controller.namespace(1).is_err()));
+        eventually(|| controller.namespace(1).is_err());
         // Served again now, the disk could have newer data overwritten by the stalled write.
         let again =
             json!({ "nqn": NQN, "namespace": { "bdev_name": format!("{NQN}/1"), "nsid": 9 } });
         let addition = scope.spawn(|| server.call("nvmf_subsystem_add_ns", again));
         let rest = scope.spawn(|| manage_the_rest(server));
-        assert!(wait_until(|| rest.is_finished()), "another call was held up");
-        sleep(Duration::from_millis(100));
+        eventually(|| rest.is_finished());
         assert!(!removal.is_finished() && !addition.is_finished());
         drop(frozen);
     });

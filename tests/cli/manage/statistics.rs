@@ -35,12 +35,14 @@ fn iostat_counts_each_kind_of_command_of_each_disk() {
     // Without the attribute, the ranges are only hints.
     for attributes in [Command::DSM_DEALLOCATE, 0] {
         let mut command = Command::new(nvm::DATASET_MANAGEMENT, 1);
-        (command.cdw10, command.cdw11) = (1.into(), attributes.into());
+        command.cdw10 = 1.into();
+        command.cdw11 = attributes.into();
         queue.execute(command, Data::Out(ranges.as_bytes().into())).unwrap().success().unwrap();
     }
     // Blocks 0 to 3, to block 64.
     let (mut copy, mut source) = (Command::new(nvm::COPY, 1), [0; 32]);
-    (copy.cdw10, source[16]) = (64.into(), 3);
+    copy.cdw10 = 64.into();
+    source[16] = 3;
     queue.execute(copy, Data::Out(source[..].into())).unwrap().success().unwrap();
 
     let all = server.call("bdev_get_iostat", json!({}));

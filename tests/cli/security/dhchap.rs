@@ -12,7 +12,8 @@ pub fn key() -> Option<Key> {
 }
 
 fn both(keys: &mut HostKeys) {
-    (keys.dhchap, keys.dhchap_controller) = (key(), key());
+    keys.dhchap = key();
+    keys.dhchap_controller = key();
 }
 
 #[test]
@@ -54,7 +55,8 @@ fn the_policy_limits_hashes_and_groups() {
     let rig = Rig::new("chap-policy");
     let mut options = rig.set_keys(both);
     let mut policy = Policy::default();
-    (policy.hashes, policy.groups) = (vec![Hash::Sha512], vec![Group::Ffdhe2048]);
+    policy.hashes = vec![Hash::Sha512];
+    policy.groups = vec![Group::Ffdhe2048];
     rig.target.set_dhchap_policy(policy.clone()).unwrap();
     rig.connect(&options).unwrap();
     options.dhchap_policy.groups = vec![Group::Null];

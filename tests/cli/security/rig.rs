@@ -70,7 +70,8 @@ impl Rig {
         choose(&mut keys);
         self.target.set_host_keys(NQN, &self.host, keys.clone()).unwrap();
         options.host_nqn.clone_from(&self.host);
-        (options.dhchap_key, options.tls_key) = (keys.dhchap, keys.tls);
+        options.dhchap_key = keys.dhchap;
+        options.tls_key = keys.tls;
         options.dhchap_controller_key = keys.dhchap_controller;
         options
     }

@@ -214,8 +214,8 @@ fn set_config_limits_hashes_and_groups() {
     let (mut options, read) =
         (longbus_host::Options::new(), |name| longbus_auth::Key::read(&site.path(name)).unwrap());
     options.host_nqn = HOST.into();
-    (options.dhchap_key, options.tls_key) =
-        (read("a").into_dhchap().ok(), read("psk").into_tls().ok());
+    options.dhchap_key = read("a").into_dhchap().ok();
+    options.tls_key = read("psk").into_tls().ok();
     options.dhchap_policy.hashes = vec![longbus_auth::Hash::Sha256];
     options.dhchap_policy.groups = vec![Group::Null];
     let connect = || longbus_host::Controller::connect(&url.parse().unwrap(), NQN, &options);

@@ -37,7 +37,8 @@ fn transfers_of_any_size_cross_full_sockets_with_digests_and_authentication_too(
     let rig = Rig::new("tls-sizes");
     let mut options = rig.set_keys(|keys| (keys.tls, keys.dhchap) = (key(), dhchap::key()));
     for digests in [false, true] {
-        (options.header_digest, options.data_digest) = (digests, digests);
+        options.header_digest = digests;
+        options.data_digest = digests;
         let (_controller, mut queue) = rig.connect(&options).unwrap();
         for blocks in [1, 31, 32, 33, 257, 1024] {
             round_trip(&mut queue, blocks);

@@ -94,8 +94,10 @@ impl Raw {
 
     fn connect(&mut self, host: &str, nqn: &str, qid: u16, cntlid: u16) -> Status {
         let mut data = ConnectData::default();
-        (data.hostnqn, data.subnqn) = (text::zeroed(host), text::zeroed(nqn));
-        (data.hostid, data.cntlid) = (HOST_ID, cntlid.into());
+        data.hostnqn = text::zeroed(host);
+        data.subnqn = text::zeroed(nqn);
+        data.hostid = HOST_ID;
+        data.cntlid = cntlid.into();
         self.run(Connect::new(qid, 31, self.keep_alive_ms).into(), data.as_bytes(), 0).0.status()
     }
 

@@ -12,9 +12,12 @@ use crate::tools::{fails, json, text, url};
 
 fn entry(subtype: u8, address: &str, nqn: &str) -> DiscoveryEntry {
     let mut entry = DiscoveryEntry::default();
-    (entry.trtype, entry.subtype) = (trtype::TCP, subtype);
+    entry.trtype = trtype::TCP;
+    entry.subtype = subtype;
     entry.adrfam = if address.contains(':') { 2 } else { 1 };
-    (entry.traddr, entry.trsvcid, entry.subnqn) = (spaced(address), spaced("4420"), zeroed(nqn));
+    entry.traddr = spaced(address);
+    entry.trsvcid = spaced("4420");
+    entry.subnqn = zeroed(nqn);
     entry
 }
 
@@ -38,8 +41,10 @@ fn discover_lists_addresses_that_the_other_commands_take() {
 #[test]
 fn identify_describes_the_subsystem_and_shuts_it_down() {
     let mock = Mock::start(|target| {
-        (target.namespace_ids, target.identity.oncs) = (vec![1, 9], 0b1001.into());
-        (target.namespace.nsattr, target.namespace.eui64) = (1, [0, 1, 2, 3, 4, 5, 6, 7]);
+        target.namespace_ids = vec![1, 9];
+        target.identity.oncs = 0b1001.into();
+        target.namespace.nsattr = 1;
+        target.namespace.eui64 = [0, 1, 2, 3, 4, 5, 6, 7];
     });
     let line = format!("identify {}", url(&mock));
     let found = json(&line);

@@ -105,10 +105,12 @@ impl Session {
                 Err(errno) => return Err(errno.into()),
             };
             let pipe = self.stream.get_mut();
-            (pipe.input, pipe.unread) = (mem::take(incoming), 0..read);
+            pipe.input = mem::take(incoming);
+            pipe.unread = 0..read;
             let decrypted = self.decrypt(plaintext);
             let pipe = self.stream.get_mut();
-            (*incoming, pipe.unread) = (mem::take(&mut pipe.input), 0..0);
+            *incoming = mem::take(&mut pipe.input);
+            pipe.unread = 0..0;
             decrypted.map(|(len, closed)| Received { len, more: read == wanted, closed })
         })
     }

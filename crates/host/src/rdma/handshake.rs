@@ -29,12 +29,14 @@ pub fn connect(
     Options { timeout, .. }: &Options,
 ) -> Result<verbs::Connection> {
     let (mut asked, mut ours) = (Request::default(), Parameters::default());
-    (asked.qid, asked.hsqsize) = (connect.qid, connect.sqsize);
+    asked.qid = connect.qid;
+    asked.hsqsize = connect.sqsize;
     asked.hrqsize.set(connect.sqsize.get().saturating_add(1));
     asked.cntlid.set(if connect.qid == 0 { 0 } else { data.cntlid.get() });
     ours.private_data = asked.as_bytes().into();
     // The device's own limit lowers it.
-    (ours.responder_resources, ours.initiator_depth) = (u8::MAX, 0);
+    ours.responder_resources = u8::MAX;
+    ours.initiator_depth = 0;
     let steps = || {
         let found = pair.domain().device().resolve_address(address, verbs::Transport::Rc, *timeout);
         let route = found?.wait()?.resolve_route(*timeout)?.wait()?;

@@ -57,7 +57,8 @@ impl Memory {
                 own
             }
         };
-        (keyed.address, keyed.key) = (memory.remote().address.into(), memory.remote().key.into());
+        keyed.address = memory.remote().address.into();
+        keyed.key = memory.remote().key.into();
         Ok(keyed)
     }
 
@@ -76,7 +77,8 @@ impl Memory {
     #[inline]
     pub fn finish(&mut self, cid: u16, slot: &mut Slot, succeeded: bool) {
         let place = &mut self.places[usize::from(cid)];
-        (place.sent, place.shared) = (false, None);
+        place.sent = false;
+        place.shared = None;
         if succeeded {
             slot.moved_bytes = slot.len_bytes;
             if let (Data::In(bytes), Some(own)) = (&mut slot.data, &place.own) {

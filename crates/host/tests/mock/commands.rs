@@ -78,8 +78,8 @@ impl State {
     fn discovery_log(&mut self, command: Command) -> Vec<u8> {
         let offset = usize::try_from(GetLogPage::parse(&command).offset_bytes).unwrap();
         let mut header = DiscoveryHeader::default();
-        (header.genctr, header.numrec) =
-            (self.generation.into(), (self.entries.len() as u64).into());
+        header.genctr = self.generation.into();
+        header.numrec = (self.entries.len() as u64).into();
         let part = [header.as_bytes(), self.entries.as_bytes()].concat().split_off(offset);
         if offset > 0 && self.log_changes > 0 {
             self.log_changes -= 1;

@@ -63,11 +63,16 @@ pub struct State {
 impl State {
     fn new() -> Self {
         let mut identity = identify::Controller::default();
-        (identity.mn, identity.sn) = (text::spaced("Mock"), text::spaced("M1"));
-        (identity.subnqn, identity.ver) = (text::zeroed(NQN), 0x0001_0400.into());
-        (identity.mdts, identity.ioccsz, identity.cntrltype) = (5, (4 + 4096 / 16).into(), 1);
+        identity.mn = text::spaced("Mock");
+        identity.sn = text::spaced("M1");
+        identity.subnqn = text::zeroed(NQN);
+        identity.ver = 0x0001_0400.into();
+        identity.mdts = 5;
+        identity.ioccsz = (4 + 4096 / 16).into();
+        identity.cntrltype = 1;
         let mut namespace = identify::Namespace::default();
-        (namespace.nsze, namespace.lbaf[0].lbads) = ((DISK_BYTES as u64 / 512).into(), 9);
+        namespace.nsze = (DISK_BYTES as u64 / 512).into();
+        namespace.lbaf[0].lbads = 9;
         Self {
             identity,
             namespace,
@@ -204,8 +209,9 @@ impl Link {
         let mut state = self.state();
         state.requests.push(request);
         request.dgst &= state.digests;
-        (reply.pda, reply.dgst, reply.limit) =
-            (state.cpda, request.dgst, state.max_h2c_bytes.into());
+        reply.pda = state.cpda;
+        reply.dgst = request.dgst;
+        reply.limit = state.max_h2c_bytes.into();
         drop(state);
         self.framing = Framing::negotiate(&request).unwrap();
         self.send(Command::default(), (kind::IC_RESP, 0), &reply, &[])
@@ -263,7 +269,8 @@ impl Link {
         let mut response = Completion::default();
         response.set_status(outcome.as_ref().err().copied().unwrap_or(Status::SUCCESS));
         let (result, reply) = outcome.unwrap_or_default();
-        (response.cid, response.result) = (command.cid, result.into());
+        response.cid = command.cid;
+        response.result = result.into();
         response.sqhd = if no_heads { 0xffff } else { 0 }.into();
 
         let (mut offset, c2h_bytes) = (0, self.state().c2h_bytes);

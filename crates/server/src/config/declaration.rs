@@ -28,6 +28,9 @@ pub struct Unstated {
     pub name: Option<fn(&str, u32) -> String>,
 }
 
+/// Gives the number and the block size that a disk had in a subsystem that no longer knows it.
+type Remembered<'a> = dyn Fn(&str, &Disk) -> Option<(u32, Option<u32>)> + 'a;
+
 /// What a server knows when it reads its declaration.
 pub struct Known<'a> {
     /// The last declaration.
@@ -36,8 +39,7 @@ pub struct Known<'a> {
     pub served: &'a Model,
     /// Memory disks hold data.
     pub is_running: bool,
-    /// The number and the block size that a disk had in a subsystem that no longer knows it.
-    pub remembered: &'a dyn Fn(&str, &Disk) -> Option<(u32, Option<u32>)>,
+    pub remembered: &'a Remembered<'a>,
     /// Storage that has turned up at another location, as devices do after a boot.
     pub moved: &'a Respelled,
 }

@@ -13,14 +13,15 @@ use serde_json::json;
 
 use super::{eventually, scaled};
 use crate::harness::NQN;
-use crate::manage::hosts::{PATIENCE, addresses, resize, serve_file};
+use crate::manage::hosts::{TIMEOUT, addresses, resize, serve_file};
 use crate::manage::toml;
 
 /// A host of a name of its own, with no thread and no timer.
 fn quiet_host(at: &Address) -> longbus_host::Result<Controller> {
     let mut options = Options::new();
-    (options.send_keep_alive, options.keep_alive_timeout) = (false, Duration::ZERO);
-    options.timeout = PATIENCE;
+    options.send_keep_alive = false;
+    options.keep_alive_timeout = Duration::ZERO;
+    options.timeout = TIMEOUT;
     Controller::connect(at, NQN, &options)
 }
 
@@ -32,7 +33,7 @@ fn allow_many_descriptors() {
 /// How long the server takes to hang up on a new connection.
 fn refusal_time(at: &Address) -> Duration {
     let (began, mut socket) = (Instant::now(), TcpStream::connect(at.socket).unwrap());
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(socket.read(&mut [0]).unwrap(), 0);
     began.elapsed()
 }

@@ -44,7 +44,8 @@ impl Versions {
                 queue.write(disk, first as u64 * 8, &data.concat()).ok()?;
             }
             queue.flush(disk).ok()?;
-            (self.flushed, self.flushes) = (self.sent, self.flushes + 1);
+            self.flushed = self.sent;
+            self.flushes += 1;
         }
     }
 
@@ -111,7 +112,8 @@ impl Changes {
         };
         let found: Exports = listed.as_array().unwrap().iter().filter_map(export).collect();
         assert!(found == self.acknowledged || found == self.attempted, "{found:?}");
-        (self.acknowledged, self.attempted) = (found.clone(), found);
+        self.acknowledged = found.clone();
+        self.attempted = found;
     }
 }
 

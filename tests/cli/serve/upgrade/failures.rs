@@ -202,7 +202,7 @@ impl Confirmed {
         let manager = UnixDatagram::bind(folder.join("notify")).unwrap();
         let mut program = Command::new(LONGBUS);
         program.env("NOTIFY_SOCKET", "notify");
-        let server = Server::spawn_with(program, &folder, &on_any_port(line));
+        let server = Server::spawn_with(program, folder, &on_any_port(line));
         manager.recv(&mut [0; 64]).unwrap();
         let fill = || {
             let filler = UnixDatagram::unbound().unwrap();
@@ -211,7 +211,7 @@ impl Confirmed {
         };
         while fill().is_ok() {}
         let command =
-            longbus(&folder, "upgrade").stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
+            longbus(folder, "upgrade").stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let successor = || server.proc_each("task", Some("children")).concat().trim().to_owned();
         eventually(|| {
             let threads = fs::read_dir(format!("/proc/{}/task", successor())).into_iter().flatten();
