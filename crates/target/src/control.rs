@@ -1,6 +1,5 @@
 //! The control side: starting, stopping and changing a target.
 
-mod blocking;
 mod change;
 mod handover;
 mod keys;
@@ -19,13 +18,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use longbus_block::{Backend, Info, OpKind};
+use longbus_block::{Backend, BlockingChannel, Info};
 use longbus_memory::Pool;
 use longbus_reactor::{Reactor, mailbox};
 use longbus_wire::fabrics::DISCOVERY_NQN;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use self::blocking::Blocking;
 pub use self::namespace_options::NamespaceOptions;
 pub use self::ports::Paused;
 use self::ports::Transports;
@@ -237,5 +235,8 @@ fn flush_disk(backend: &Arc<dyn Backend>, info: &Info) -> Result<(), Error> {
     if !info.volatile_cache || info.read_only {
         return Ok(());
     }
-    Blocking::open(backend)?.run(OpKind::Flush, &[]).map(drop)
+    let disk = info.description.clone();
+    let mut channel =
+        BlockingChannel::open(backend).map_err(Error::system(&format!("use {disk}")))?;
+    channel.flush().map_err(|cause| Error::Flush { disk, cause })
 }

@@ -72,7 +72,7 @@ impl Requests {
     /// A request that may have been freed.
     #[inline]
     pub fn find(&self, id: RequestId) -> Option<&Slot> {
-        Some(&self.slots[id.index as usize]).filter(|slot| slot.generation == id.generation)
+        self.slots.get(id.index as usize).filter(|slot| slot.generation == id.generation)
     }
 
     /// Whether the request still exists, and is at `stage`.

@@ -20,8 +20,7 @@ use crate::warnings::Warnings;
 pub(crate) struct View {
     pub channel: Box<dyn Channel>,
     pub namespace: Arc<Namespace>,
-    /// Where block 0 is on the disk, and the room that each block takes.
-    pub start_bytes: u64,
+    /// The length of a block with its metadata.
     pub stride: usize,
     /// It has protection information or handlers.
     pub special: bool,
@@ -59,7 +58,7 @@ impl View {
         match slba.checked_add(blocks.into()) {
             Some(end) if end <= self.blocks => {
                 let stride = self.stride as u64;
-                Ok((self.start_bytes + slba * stride, u64::from(blocks) * stride))
+                Ok((slba * stride, u64::from(blocks) * stride))
             }
             _ => Err(Status::LBA_OUT_OF_RANGE),
         }
@@ -167,7 +166,7 @@ impl Views {
 
     fn open(&mut self, namespace: Arc<Namespace>, log: &mut Warnings) -> Result<usize, Status> {
         let info = &namespace.info;
-        let channel = namespace.backend.clone().open(&mut self.io).map_err(|error| {
+        let channel = namespace.top.clone().open(&mut self.io).map_err(|error| {
             log.warn(format_args!("cannot use {}: {error}", info.description));
             Status::NAMESPACE_NOT_READY
         })?;
@@ -182,7 +181,6 @@ impl Views {
         self.index.insert(Arc::as_ptr(&namespace).addr(), self.all.vacant_key());
         Ok(self.all.insert(View {
             channel,
-            start_bytes: namespace.start_bytes(),
             stride: namespace.stride(),
             special: namespace.protection.is_some() || !namespace.handlers.is_empty(),
             gate: namespace.gate(),

@@ -1,12 +1,10 @@
 //! A disk's protection information, and the commands that pass through to it.
 
+use longbus_block::ProtectedLayout;
 use longbus_wire::protection::{Format, Guard, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
-
-/// The room that the target keeps for its label at the start of a protected disk.
-const LABEL_BYTES: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -44,20 +42,21 @@ impl Protection {
 
     /// The metadata of a block.
     pub fn bytes(self) -> u8 {
-        if self.guard_bits == 64 { 16 } else { 8 }
+        self.layout().metadata_bytes()
     }
 
     /// The size of a disk on which hosts find `size_bytes`.
     pub fn room_for(self, size_bytes: u64, block_bytes: u32) -> u64 {
-        let block_bytes = u64::from(block_bytes);
-        let metadata =
-            (size_bytes / block_bytes * u64::from(self.bytes())).next_multiple_of(block_bytes);
-        size_bytes.saturating_add(metadata + LABEL_BYTES)
+        self.layout().room_for(size_bytes, block_bytes)
     }
 
     /// How many blocks a disk of `size_bytes` has.
     pub fn blocks_in(self, size_bytes: u64, block_bytes: u32) -> u64 {
-        size_bytes.saturating_sub(LABEL_BYTES) / (u64::from(block_bytes) + u64::from(self.bytes()))
+        self.layout().blocks_in(size_bytes, block_bytes)
+    }
+
+    fn layout(self) -> ProtectedLayout {
+        ProtectedLayout::new(self.kind, self.guard_bits)
     }
 }
 

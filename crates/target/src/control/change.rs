@@ -65,13 +65,15 @@ impl Target {
     fn replace(&self, served: &Served, mut draft: Draft<'_>) -> Result<Served, Error> {
         let Served { subsystem, namespace: old, .. } = served;
         let same_disk = Arc::ptr_eq(&old.backend, &draft.backend);
-        if !same_disk {
+        if same_disk {
+            draft.top = old.top.clone();
+        } else {
             let had_fault = old.backend.info().fault.is_some();
             match super::flush(old) {
                 Err(error) if had_fault => tracing::error!("{error}"),
                 flushed => flushed?,
             }
-            draft.check_label()?;
+            draft.add_protection()?;
         }
         // Flushes have succeeded without this disk, and Linux takes one that was sent back for
         // done. What they stood for must be durable before any write that followed them.

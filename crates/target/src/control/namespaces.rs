@@ -19,9 +19,9 @@ impl Target {
         backend: Arc<dyn Backend>,
         options: &NamespaceOptions,
     ) -> Result<u32, Error> {
-        let draft = Draft::new(backend, options)?;
+        let mut draft = Draft::new(backend, options)?;
         self.subsystem(nqn)?;
-        draft.check_label()?;
+        draft.add_protection()?;
         let place = Arc::<Mutex<Place>>::default();
         let mut being_added = lock(&place);
         draft.backend.sharing().inspect(|sharing| sharing.watch(Place::watcher(place.clone())));
@@ -181,7 +181,7 @@ impl NamespaceOptions {
     /// Fails as [`Target::add_namespace`] would in any subsystem. It writes nothing.
     pub fn check(&self, backend: &Arc<dyn Backend>) -> Result<(), Error> {
         let draft = Draft::new(backend.clone(), self)?;
-        draft.protection().map_or(Ok(()), |it| it.check(backend, &draft.info).map(drop))?;
+        draft.protection().map_or(Ok(()), |it| it.check(backend))?;
         draft.open_reservations(None).map(drop)
     }
 }
@@ -189,6 +189,7 @@ impl NamespaceOptions {
 /// A namespace in the making, whose options have been checked.
 pub(super) struct Draft<'a> {
     pub backend: Arc<dyn Backend>,
+    pub top: Arc<dyn Backend>,
     pub info: Info,
     pub options: &'a NamespaceOptions,
     pub uuid: Uuid,
@@ -209,16 +210,28 @@ impl<'a> Draft<'a> {
                 "a namespace cannot have both handlers and protection information".into(),
             ));
         }
-        Ok(Self { backend, info, options, uuid, nguid: options.nguid.unwrap_or(uuid.into_bytes()) })
+        let wanted = options.protection.map_or(0, |it| it.format.bytes());
+        if info.metadata_bytes != 0 && info.metadata_bytes as usize != wanted {
+            return Err(Error::Invalid(format!(
+                "{} has {} bytes of metadata in a block; give it protection information of that size",
+                info.description, info.metadata_bytes
+            )));
+        }
+        let nguid = options.nguid.unwrap_or(uuid.into_bytes());
+        Ok(Self { top: backend.clone(), backend, info, options, uuid, nguid })
     }
 
-    /// What the disk's label must say. One that is absent has none to read.
+    /// The protection that needs a layer. A disk that is absent, or has metadata, needs none.
     fn protection(&self) -> Option<Protection> {
-        self.options.protection.filter(|_| AbsentDisk::of(&*self.backend).is_none())
+        let is_absent = AbsentDisk::of(&*self.backend).is_some();
+        self.options.protection.filter(|_| !is_absent && self.info.metadata_bytes == 0)
     }
 
-    pub fn check_label(&self) -> Result<(), Error> {
-        self.protection().map_or(Ok(()), |it| it.label(&self.backend, &self.info))
+    pub fn add_protection(&mut self) -> Result<(), Error> {
+        if let Some(protection) = self.protection() {
+            self.top = protection.protect(&self.backend)?;
+        }
+        Ok(())
     }
 
     pub fn open_reservations(
@@ -242,7 +255,7 @@ impl<'a> Draft<'a> {
         lineage: Arc<Lineage>,
         throttle: Arc<Throttle>,
     ) -> Namespace {
-        let Self { backend, info, options, uuid, nguid } = self;
+        let Self { backend, top, info, options, uuid, nguid } = self;
         let policy = Policy {
             hosts: options.hosts.clone(),
             removed: false,
@@ -261,6 +274,7 @@ impl<'a> Draft<'a> {
             protection: options.protection,
             handlers: options.handlers.clone(),
             backend,
+            top,
             size_bytes: info.size_bytes.into(),
             info,
             orphans: 0.into(),

@@ -231,7 +231,7 @@ impl Core {
         if slot.direction() == Direction::ControllerToHost {
             slot.memory.data.zero();
         }
-        slot.stage = Stage::Executing { changing };
+        slot.stage = Stage::Executing { changing, submitted: None };
         slot.started = true;
         let reply = move |data, result| send(Message::Handled(id, data, result));
         handler.handle(Call::new(slot.command, mem::take(&mut slot.memory.data), reply));

@@ -126,9 +126,19 @@ impl Core {
         result
     }
 
-    pub(super) fn backend_completed(&mut self, completion: Completion) {
+    pub(super) fn backend_completed(&mut self, mut completion: Completion) {
+        const REMEDY: &str = "a backend that splits or changes operations must be a `Layer`";
         let id = RequestId::from_tag(completion.op.tag);
-        let kind = completion.op.kind;
+        let stage = self.requests.find(id).map(|slot| &slot.stage);
+        let Some(&Stage::Executing { submitted: Some((kind, len)), .. }) = stage else {
+            return self.warnings.warn(format_args!("an operation completed twice; {REMEDY}"));
+        };
+        let moves_data = matches!(kind, OpKind::Read | OpKind::Write);
+        if completion.op.len_bytes != len || moves_data && completion.op.kind != kind {
+            self.warnings.warn(format_args!("a {kind:?} completed as another; {REMEDY}"));
+            completion.op.kind = kind;
+            completion.result = Err(Error::INVALID);
+        }
         let result = self.end_op(id, completion);
         if self.queue_of(id).is_open() {
             self.stepped(id, kind, result);
@@ -203,7 +213,8 @@ impl Core {
             self.block(id);
             return None;
         }
-        slot.stage = Stage::Executing { changing: if changes { range.clone() } else { 0..0 } };
+        let changing = if changes { range.clone() } else { 0..0 };
+        slot.stage = Stage::Executing { changing, submitted: Some((kind, len)) };
         slot.started = true;
         if is_uncontended {
             // Nothing is in its way, but it is now in the way of others.

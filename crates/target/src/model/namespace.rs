@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use longbus_block::{Backend, Info};
 use uuid::Uuid;
 
-use super::protection::LABEL_BYTES;
 use super::{Barrier, DiskLocks, GroupCounters, IoTotals, Lineage, Throttle, lock};
 use crate::model::reservation::{Keeper, Reservations};
 use crate::{AbsentDisk, Handlers, Protection};
@@ -21,7 +20,10 @@ pub(crate) struct Namespace {
     pub ana_group: u32,
     pub protection: Option<Protection>,
     pub handlers: Handlers,
+    /// The disk as it was given.
     pub backend: Arc<dyn Backend>,
+    /// Where commands go: `backend`, or the layer that the target has put on it.
+    pub top: Arc<dyn Backend>,
     /// As it was when the namespace was added. The size is in `size_bytes`.
     pub info: Info,
     pub size_bytes: AtomicU64,
@@ -97,15 +99,13 @@ impl Namespace {
     }
 
     pub fn blocks(&self) -> u64 {
-        self.disk_bytes().saturating_sub(self.start_bytes()) / self.stride() as u64
+        match self.protection.filter(|_| self.info.metadata_bytes == 0) {
+            Some(added) => added.layout().blocks_in(self.disk_bytes(), self.info.block_bytes),
+            None => self.disk_bytes() / self.stride() as u64,
+        }
     }
 
-    /// Where block 0 is on the disk.
-    pub fn start_bytes(&self) -> u64 {
-        self.protection.map_or(0, |_| LABEL_BYTES.into())
-    }
-
-    /// The room that a block takes on the disk.
+    /// The length of a block with its metadata.
     pub fn stride(&self) -> usize {
         self.info.block_bytes as usize + self.protection.map_or(0, |it| it.format.bytes())
     }

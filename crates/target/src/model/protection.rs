@@ -1,13 +1,8 @@
-//! How a namespace with protection information lies on its disk.
-//!
-//! The first 4,096 bytes are a label: one line of text, then zeros. After it, each block is followed
-//! by its protection information with every bit inverted. Space that was never written, or was
-//! deallocated, thus reads as information of all ones, which is what NVMe asks for.
+//! A namespace's protection information, and the checks that NVMe asks for.
 
-use longbus_wire::protection::{Format, Tags};
+use longbus_block::ProtectedLayout;
+use longbus_wire::protection::{Format, Guard, Tags};
 use longbus_wire::{Command, Status};
-
-pub(crate) const LABEL_BYTES: u32 = 4096;
 
 /// Protection information for a namespace. It takes room on the disk, so there are fewer blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +20,12 @@ impl Protection {
         Self { format, hidden }
     }
 
+    /// What its disk must be labelled with.
+    pub(crate) fn layout(self) -> ProtectedLayout {
+        let guard_bits = if self.format.guard == Guard::Crc16 { 16 } else { 64 };
+        ProtectedLayout::new(self.format.kind as u8, guard_bits)
+    }
+
     /// The tags that apply to a range at `slba`, of which the host said `asked`.
     #[inline]
     pub(crate) fn tags(self, asked: Tags, slba: u64) -> Tags {
@@ -40,31 +41,24 @@ impl Protection {
         self.tags(Tags::of(command), command.slba())
     }
 
-    /// Checks a block that was read from the disk, and leaves its information as hosts see it.
+    /// Checks a block that was read from the disk.
     #[inline]
-    pub(crate) fn load(
+    pub(crate) fn verify(
         self,
         tags: Tags,
         index: u32,
         data: &[u8],
-        information: &mut [u8],
+        information: &[u8],
     ) -> Result<(), Status> {
         // Nobody can have stored information of all ones here, so the block was never written.
-        if self.hidden && is_zero(information) && !is_zero(data) {
+        if self.hidden && is_all(u8::MAX, information) && !is_all(0, data) {
             return Err(Status::GUARD_CHECK_ERROR);
         }
-        invert(information);
         self.format.check(tags, index, data, information)
     }
 }
 
-/// Turns protection information into its stored form, or back.
 #[inline]
-pub(crate) fn invert(information: &mut [u8]) {
-    information.iter_mut().for_each(|byte| *byte = !*byte);
-}
-
-#[inline]
-pub(crate) fn is_zero(bytes: &[u8]) -> bool {
-    bytes.iter().fold(0, |any, byte| any | byte) == 0
+fn is_all(value: u8, bytes: &[u8]) -> bool {
+    bytes.iter().fold(0, |any, byte| any | (byte ^ value)) == 0
 }

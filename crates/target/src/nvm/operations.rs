@@ -47,8 +47,6 @@ impl View {
         }
         let kind = match self.namespace.info.deallocate_reads_zeros {
             true => OpKind::Deallocate,
-            // It is only a hint, and a discard would spoil protection information.
-            false if self.namespace.protection.is_some() => return Ok(None),
             false => OpKind::Discard,
         };
         for index in done..count {

@@ -12,7 +12,6 @@ use longbus_wire::{Command, Status};
 use super::{ATOMIC_UNIT_BYTES, FLUSH, Work};
 use crate::handles::small;
 use crate::model::Outcome;
-use crate::model::protection::invert;
 use crate::options::BUFFER_BYTES;
 use crate::request::{Cursor, Phase, Slot, Step};
 use crate::view::View;
@@ -173,7 +172,7 @@ impl View {
         None
     }
 
-    /// Makes the stored form of a piece of a Write or Write Zeroes.
+    /// Makes the blocks of a piece of a Write or Write Zeroes.
     fn fill(&self, slot: &mut Slot, done: u32) -> Outcome {
         let host_bytes = self.host_block_bytes(&slot.command);
         for (index, block) in (done..).zip(blocks(&mut slot.memory.scratch, self.stride)) {
@@ -199,7 +198,6 @@ impl View {
         } else if command.opcode != nvm::WRITE_ZEROES {
             protection.format.check(tags, index, data, information)?;
         }
-        invert(information);
         Ok(())
     }
 
@@ -219,7 +217,7 @@ impl View {
         for (index, block) in (0..).zip(blocks(&mut slot.memory.scratch, self.stride)) {
             let (data, information) = block.split_at_mut(data_bytes);
             if let Some(protection) = protection {
-                protection.load(
+                protection.verify(
                     protection.tags(asked, source.slba),
                     done_in_range + index,
                     data,

@@ -146,7 +146,7 @@ impl Slot {
     /// The part of the disk that it may be changing at this moment.
     pub fn changing(&self) -> Range<u64> {
         match &self.stage {
-            Stage::Executing { changing } => changing.clone(),
+            Stage::Executing { changing, .. } => changing.clone(),
             Stage::Fetching if self.memory.lease.is_some() => self.byte_range(),
             _ => 0..0,
         }

@@ -18,8 +18,9 @@ pub(crate) enum Stage {
     Fetching,
     /// It is ready to run, but there is no room for it now, or its blocks are locked.
     Blocked,
-    /// The backend or a handler holds it, and may be changing this part of the disk.
-    Executing { changing: Range<u64> },
+    /// The backend or a handler holds it, and may be changing this part of the disk. A backend was
+    /// given an operation of the `submitted` kind and length.
+    Executing { changing: Range<u64>, submitted: Option<(OpKind, u64)> },
     /// The Compare of a fused pair has its data, and waits for the Write.
     AwaitingWrite { expected: Vec<u8> },
     /// Other threads have work to do for it, and will resume it.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
-use longbus_block::{Backend, Channel, Error, FileDisk, FileOptions, Info, Io, OpKind};
+use longbus_block::{
+    Backend, Channel, Error, FileDisk, FileOptions, Info, Io, Op, OpKind, Submitted,
+};
 use longbus_conformance::tcp::Tcp;
 use longbus_conformance::{Data, Identity, Model, NQN, Rig, blocks, deallocate, flush, fua, noise};
 use longbus_wire::identify::{Namespace, cns};
@@ -110,6 +112,46 @@ fn only_a_hint_becomes_a_discard_and_only_where_no_zeros_are_promised() {
         let status = rig.call(io, on(nsid, command), data).status();
         assert_eq!(status != Status::SUCCESS, discards, "{command:?}");
     }
+}
+
+#[test]
+fn a_channel_that_splits_a_pending_operation_fails_its_command() {
+    #[derive(Debug)]
+    struct Splitting(Arc<Model>);
+    struct Halves(Box<dyn Channel>);
+
+    impl Backend for Splitting {
+        fn info(&self) -> Info {
+            self.0.info()
+        }
+
+        fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
+            Ok(Box::new(Halves(self.0.clone().open(io)?)))
+        }
+    }
+
+    impl Channel for Halves {
+        fn submit(&mut self, io: &mut Io, mut op: Op) -> Submitted {
+            if op.kind == OpKind::WriteZeroes {
+                op.len_bytes /= 2;
+                let middle = op.offset_bytes + op.len_bytes;
+                let half = Op::new(op.tag, op.kind, middle, op.len_bytes, Default::default());
+                self.0.submit(io, half);
+            }
+            self.0.submit(io, op)
+        }
+    }
+
+    let mut rig = rig();
+    let model = Model::new(4096);
+    let io = rig.host().io;
+    let nsid = add_disk(&rig, Arc::new(Splitting(model.clone())));
+    model.set(|it| it.stall = true);
+    let zeroing = rig.submit(io, on(nsid, blocks(nvm::WRITE_ZEROES, 0, 1024)), Data::None);
+    rig.until(|_| model.stalled() == 2);
+    model.resume();
+    assert_eq!(rig.wait(zeroing).status(), Status::WRITE_FAULT);
+    rig.call(io, on(nsid, blocks(nvm::READ, 0, 512)), Data::In(512)).ok();
 }
 
 #[test]

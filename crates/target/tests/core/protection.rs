@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use longbus_block::{
     Backend, Channel, Error, FileDisk, FileOptions, Info, Io, MemoryDisk, NullDisk, OpKind,
+    ProtectedDisk, ProtectedLayout,
 };
 use longbus_conformance::{Data, Host, Model, NQN, Reply, Rig, deallocate, noise};
 use longbus_target::{NamespaceOptions, Protection};
@@ -317,6 +318,26 @@ fn a_hint_leaves_protected_blocks_alone_where_no_zeros_are_promised() {
     rig.call(io, on(nsid, trim), ranges).ok();
     let read = rig.call(io, Command::blocks(nvm::READ, nsid, 9, 0), Data::In(512));
     assert_eq!(read.ok().data, [1; 512]);
+}
+
+#[test]
+fn a_disk_that_has_metadata_is_served_as_it_is_and_only_with_protection() {
+    let file = empty_file();
+    let disk = ProtectedDisk::new(open(&file), ProtectedLayout::new(1, 16)).unwrap();
+    let disk: Arc<dyn Backend> = Arc::new(disk);
+    let mut rig = rig();
+    let plain = rig.target.add_namespace(NQN, disk.clone(), &NamespaceOptions::default());
+    assert!(plain.unwrap_err().to_string().contains("has 8 bytes of metadata"));
+    let nsid = serve(&rig, &disk, hidden()).unwrap();
+    let io = rig.host().io;
+    let last = (FILE_BYTES - 4096) / 520 - 1;
+    let write = |slba| Command::blocks(nvm::WRITE, nsid, slba, 0);
+    rig.call(io, write(last), Data::Out(vec![7; 512])).ok();
+    let beyond = rig.call(io, write(last + 1), Data::Out(vec![7; 512]));
+    assert_eq!(beyond.status(), Status::LBA_OUT_OF_RANGE);
+    let mut stored = [0; 512];
+    file.as_file().read_exact_at(&mut stored, 4096 + last * 520).unwrap();
+    assert_eq!(stored, [7; 512]);
 }
 
 #[test]
