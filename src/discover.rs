@@ -47,7 +47,8 @@ impl Entry {
             trtype::INTRA_HOST => "loop".into(),
             other => format!("type{other}"),
         };
-        let (address, service) = (text::read(&entry.traddr), text::read(&entry.trsvcid));
+        let address = text::read(&entry.traddr);
+        let service = text::read(&entry.trsvcid);
         Self {
             kind: match entry.subtype {
                 subtype::NVM => "nvm",

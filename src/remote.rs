@@ -36,7 +36,8 @@ impl Remote {
         if let Some(nqn) = &self.nqn {
             return Ok(nqn.clone());
         }
-        let (address, log) = (&self.address, discover(&self.address, options)?);
+        let address = &self.address;
+        let log = discover(&self.address, options)?;
         let subsystems = log.entries.iter().filter(|entry| entry.subtype == subtype::NVM);
         let mut names = subsystems.map(|entry| text::read(&entry.subnqn));
         let Some(first) = names.next() else {

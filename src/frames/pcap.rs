@@ -29,7 +29,8 @@ impl Writer {
     /// Adds a frame, stamped with the present time.
     pub(super) fn write(&mut self, frame: &[u8]) -> Result<()> {
         let Some(file) = &mut self.0 else { return Ok(()) };
-        let (now, len) = (SystemTime::UNIX_EPOCH.elapsed()?, frame.len().try_into()?);
+        let now = SystemTime::UNIX_EPOCH.elapsed()?;
+        let len = frame.len().try_into()?;
         let header = [now.as_secs().try_into()?, now.subsec_micros(), len, len];
         file.write_all(header.map(u32::to_le_bytes).as_flattened())
             .and_then(|()| file.write_all(frame))
@@ -60,7 +61,9 @@ impl<R: BufRead> Reader<R> {
         let [mut magic, .., mut link] = reader.words::<6>()?;
         let known = |magic| matches!(magic, MAGIC_MICROSECONDS | MAGIC_NANOSECONDS);
         if !known(magic) {
-            (magic, link, reader.swapped) = (magic.swap_bytes(), link.swap_bytes(), true);
+            magic = magic.swap_bytes();
+            link = link.swap_bytes();
+            reader.swapped = true;
         }
         ensure!(known(magic), "it is not in the classic pcap format");
         ensure!(link == LINK_ETHERNET, "its link type is {link}, not Ethernet");
@@ -97,7 +100,9 @@ mod tests {
     fn frames(words: [u32; 10], order: fn(u32) -> [u8; 4]) -> Result<Vec<Vec<u8>>, String> {
         let file = [words.map(order).as_flattened(), b"abc"].concat();
         let read = || -> Result<_> {
-            let (mut reader, mut frame, mut all) = (Reader::new(&file[..])?, vec![], vec![]);
+            let mut reader = Reader::new(&file[..])?;
+            let mut frame = vec![];
+            let mut all = vec![];
             while reader.read(&mut frame)? {
                 all.push(frame.clone());
             }

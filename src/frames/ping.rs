@@ -38,7 +38,9 @@ pub(super) fn run(args: &Args) -> Result<()> {
     station.vi.add_filter(Filter::Local(Protocol::Udp, headers.source().1))?;
     let mut capture = pcap::Writer::create(args.pcap.as_deref())?;
     let mut nanoseconds = Histogram::<u64>::new(3)?;
-    let (mut sent, mut silent, mut answer) = (0, 0, Vec::new());
+    let mut sent = 0;
+    let mut silent = 0;
+    let mut answer = Vec::new();
     while sent < args.count && silent < GIVE_UP_AFTER && !station.interrupted() {
         number(&mut question[headers.bytes()..], sent);
         let start = Instant::now();
@@ -91,7 +93,8 @@ fn await_echo(
 }
 
 fn report(args: &Args, station: &Station, sent: u64, nanoseconds: &Histogram<u64>) {
-    let (mode, answered) = (station.vi.domain().mode(), nanoseconds.len());
+    let mode = station.vi.domain().mode();
+    let answered = nanoseconds.len();
     let mut text = format!("{answered} of {sent} answered in {mode} mode");
     let mut document = json!({"mode": mode.to_string(), "sent": sent, "answered": answered});
     if answered > 0 {

@@ -49,9 +49,11 @@ pub(super) fn run(args: &Args) -> Result<()> {
         })?;
     }
 
-    let (counters, mode) = (station.vi.counters(), station.vi.domain().mode());
-    let (sent, failed, rate) =
-        (counters.sent, counters.send_failed, rate(counters.sent, start.elapsed()));
+    let counters = station.vi.counters();
+    let mode = station.vi.domain().mode();
+    let sent = counters.sent;
+    let failed = counters.send_failed;
+    let rate = rate(counters.sent, start.elapsed());
     args.link.report(
         &json!({"mode": mode.to_string(), "frames": sent, "failed": failed, "frames_per_second": rate}),
         &format!("{sent} frames sent in {mode} mode, {rate} frames/s"),

@@ -93,8 +93,10 @@ fn receive(
     capture: &mut pcap::Writer,
     tally: &mut Tally,
 ) -> Result<()> {
-    let (start, count) = (Instant::now(), args.count.unwrap_or(u64::MAX));
-    let (timeout, mut frame) = (args.timeout.unwrap_or(Duration::MAX), Vec::new());
+    let start = Instant::now();
+    let count = args.count.unwrap_or(u64::MAX);
+    let timeout = args.timeout.unwrap_or(Duration::MAX);
+    let mut frame = Vec::new();
     while tally.frames < count && !station.interrupted() {
         let before = tally.frames;
         let busy = station.turn((count - before).min(BATCH).try_into()?);

@@ -13,7 +13,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::Link;
 
 /// The longest sleep, and so how soon a lost interface is noticed.
-const NAP: Duration = Duration::from_millis(200);
+const MAX_WAIT: Duration = Duration::from_millis(200);
 
 pub(super) struct Station {
     pub(super) vi: Vi,
@@ -31,7 +31,8 @@ pub(super) struct Station {
 impl Station {
     pub(super) fn open(link: &Link, mode: Option<Mode>, options: &ViOptions) -> Result<Self> {
         let mut settings = DomainOptions::default();
-        (settings.mode, settings.vis) = (mode, Some(1));
+        settings.mode = mode;
+        settings.vis = Some(1);
         let domain = Domain::open(&link.interface, &settings)?;
         if let Some(reason) = domain.fallback_reason() {
             eprintln!("using AF_PACKET, because {reason}");
@@ -47,7 +48,8 @@ impl Station {
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, Arc::clone(&interrupted))?;
         }
-        let (pieces, events) = (Vec::new(), Vec::new());
+        let pieces = Vec::new();
+        let events = Vec::new();
         Ok(Self { vi, send_error: None, free, pieces, events, spin: link.spin, interrupted })
     }
 
@@ -117,7 +119,7 @@ impl Station {
 
     /// Sleeps until there is work, for at most `limit`; unless asked to spin.
     pub(super) fn rest(&mut self, limit: Duration) -> Result<()> {
-        if !self.spin && !self.vi.wait(limit.min(NAP))? {
+        if !self.spin && !self.vi.wait(limit.min(MAX_WAIT))? {
             self.vi.domain().check()?;
         }
         Ok(())

@@ -46,9 +46,11 @@ impl Sampler<'_> {
     }
 
     fn sample(&mut self) -> Result<Sample> {
-        let (at, snapshot) = (Instant::now(), self.args.control.snapshot()?);
+        let at = Instant::now();
+        let snapshot = self.args.control.snapshot()?;
         let sample = Sample::between(&self.last, &snapshot, (at - self.last_at).as_secs_f64());
-        (self.last_at, self.last) = (at, snapshot);
+        self.last_at = at;
+        self.last = snapshot;
         Ok(sample)
     }
 }
@@ -78,7 +80,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn watch(mut sampler: Sampler<'_>, count: u64) -> Result<()> {
-    let (mut terminal, mut screen) = (Terminal::take()?, Screen::default());
+    let mut terminal = Terminal::take()?;
+    let mut screen = Screen::default();
     screen.record(Sample::between(&sampler.last, &sampler.last, 1.0));
     for _ in 0..count {
         loop {

@@ -40,7 +40,8 @@ pub struct Plan {
 impl Plan {
     pub fn new(args: &Args, controller: &Controller) -> Result<Self> {
         let namespace = namespace(args, controller)?;
-        let (io_bytes, size_bytes) = (args.block_size, namespace.size_bytes());
+        let io_bytes = args.block_size;
+        let size_bytes = namespace.size_bytes();
         let span_bytes = args.span.unwrap_or(size_bytes);
         ensure!(
             io_bytes > 0 && io_bytes.is_multiple_of(namespace.block_bytes.into()),
@@ -80,7 +81,8 @@ impl Plan {
     }
 
     fn check(&self, span_bytes: u64) -> Result<()> {
-        let (span, io) = (display(span_bytes), display(self.io_bytes));
+        let span = display(span_bytes);
+        let io = display(self.io_bytes);
         let threads = u64::from(self.threads);
         ensure!(
             self.places >= threads,

@@ -75,7 +75,8 @@ impl Report {
             total.verified_bytes += tally.verified_bytes;
             total.latencies_ns.add(&tally.latencies_ns)?;
         }
-        let (latencies, seconds) = (&total.latencies_ns, plan.time.as_secs_f64());
+        let latencies = &total.latencies_ns;
+        let seconds = plan.time.as_secs_f64();
         let bytes = u128::from(latencies.len()) * u128::from(plan.io_bytes);
         let micros = |quantile| latencies.value_at_quantile(quantile) as f64 / 1e3;
         Ok(Self {

@@ -47,8 +47,8 @@ pub struct Source<'a> {
 
 impl<'a> Source<'a> {
     pub fn new(plan: &'a Plan, thread: u16) -> Self {
-        let (each, extra) =
-            (plan.places / u64::from(plan.threads), plan.places % u64::from(plan.threads));
+        let each = plan.places / u64::from(plan.threads);
+        let extra = plan.places % u64::from(plan.threads);
         let thread = u64::from(thread);
         let places = each + u64::from(thread < extra);
         // A run that only reads checks an earlier fill.
@@ -65,7 +65,8 @@ impl<'a> Source<'a> {
     }
 
     pub fn begin(&mut self, phase: Phase) {
-        (self.phase, self.cursor) = (phase, 0);
+        self.phase = phase;
+        self.cursor = 0;
     }
 
     /// `None` once the phase has no more.
@@ -76,7 +77,8 @@ impl<'a> Source<'a> {
             Phase::Fill => {
                 let first = self.cursor;
                 self.cursor = self.places.min(first + (FILL_BYTES / self.plan.io_bytes).max(1));
-                let (bytes, pattern) = (self.bytes(first..self.cursor), self.pattern(FILLED));
+                let bytes = self.bytes(first..self.cursor);
+                let pattern = self.pattern(FILLED);
                 (first < self.cursor).then_some(Io { bytes, write: true, pattern })
             }
             Phase::ReadBack => {

@@ -73,7 +73,8 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(plan: &'a Plan, index: u16, queues: Vec<Queue>) -> Result<Self> {
-        let (reactor, now) = (Reactor::new()?, Instant::now());
+        let reactor = Reactor::new()?;
+        let now = Instant::now();
         let mut connections = Vec::new();
         for (token, queue) in (0..).zip(queues) {
             reactor.register(&queue, token, Interest::READ)?;
@@ -114,7 +115,9 @@ impl<'a> Worker<'a> {
         let timed = phase == Phase::Timed;
         let share = self.connections.len() as f64 / f64::from(self.plan.connections);
         let gap = self.plan.rate.filter(|_| timed).map(|rate| 1.0 / (f64::from(rate) * share));
-        let (mut events, mut next_tick, mut first) = (Events::new(), started, 0);
+        let mut events = Events::new();
+        let mut next_tick = started;
+        let mut first = 0;
         loop {
             if (self.exhausted && self.in_flight == 0) || progress.stop.load(Relaxed) {
                 return Ok(());
@@ -152,7 +155,9 @@ impl<'a> Worker<'a> {
             }
             _ => u64::MAX,
         };
-        (self.issued, self.exhausted, self.unpublished) = (0, false, (0, 0));
+        self.issued = 0;
+        self.exhausted = false;
+        self.unpublished = (0, 0);
         self.now
     }
 
@@ -212,7 +217,8 @@ impl<'a> Worker<'a> {
 
     #[inline]
     fn complete(&mut self, index: usize, done: Done) -> Result<()> {
-        let (connection, tag) = (&mut self.connections[index], u16::try_from(done.tag)?);
+        let connection = &mut self.connections[index];
+        let tag = u16::try_from(done.tag)?;
         let job = &mut connection.jobs[usize::from(tag)];
         let block_bytes = self.plan.namespace.block_bytes;
         if !done.status().is_success() {
@@ -221,7 +227,8 @@ impl<'a> Worker<'a> {
         }
         if let (Some(pattern), Data::In(bytes)) = (job.io.pattern, &done.data) {
             if let Some(at) = pattern.first_difference(job.at, bytes) {
-                let (block, seed) = (at / u64::from(block_bytes), self.plan.seed);
+                let block = at / u64::from(block_bytes);
+                let seed = self.plan.seed;
                 bail!(
                     "verification failed: wrong data in block {block}, at byte {at} (seed {seed})"
                 );

@@ -16,7 +16,7 @@ use longbus_verbs::{
 };
 use serde::Serialize;
 
-use super::link::{Endpoint, Link, PATIENCE, decode, encode, provider_name, size_up_to};
+use super::link::{Endpoint, Link, TIMEOUT, decode, encode, provider_name, size_up_to};
 
 const MAX_BYTES: usize = 64 << 20;
 const MAX_BUDGET: usize = 64 << 20;
@@ -164,9 +164,10 @@ fn serve(request: ConnectionRequest, sleep: bool) -> anyhow::Result<String> {
     // An adapter answers Reads and Writes without this thread.
     let idle = domain.device().attributes().provider == Provider::Hardware
         && matches!(plan.test, Test::Read | Test::Write);
-    let patience = Duration::from_secs(plan.seconds as u64) + PATIENCE;
-    let (flags, mut batch) = (plan.flags(&link.pair), Vec::new());
-    while link.wait(&mut batch, !sleep && !idle, patience)? {
+    let timeout = Duration::from_secs(plan.seconds as u64) + TIMEOUT;
+    let flags = plan.flags(&link.pair);
+    let mut batch = Vec::new();
+    while link.wait(&mut batch, !sleep && !idle, timeout)? {
         for done in batch.drain(..) {
             match (done.status, done.opcode) {
                 (Err(Error::Flushed), _) => {}
@@ -219,14 +220,16 @@ impl Client {
             Test::Read => Request::read(memory, self.remote),
             _ => Request::send(memory),
         };
-        let (link, mut batch) = (&mut self.link, Vec::new());
+        let link = &mut self.link;
+        let mut batch = Vec::new();
         for _ in 0..depth {
             link.pair
                 .stage(&mut link.queue, request(memory.clone()).flags(SendFlags::SIGNALLED))?;
         }
-        let (mut in_flight, mut messages) = (depth, 0);
+        let mut in_flight = depth;
+        let mut messages = 0;
         while in_flight > 0 {
-            ensure!(link.wait(&mut batch, self.spin, PATIENCE)?, "the server disconnected");
+            ensure!(link.wait(&mut batch, self.spin, TIMEOUT)?, "the server disconnected");
             let go_on = Instant::now() < end;
             for done in batch.drain(..) {
                 done.status?;
@@ -243,7 +246,8 @@ impl Client {
 
     /// Sends one message at a time until `end`, and counts the echoes.
     fn ping_pong(&mut self, end: Instant) -> anyhow::Result<u64> {
-        let (link, mut batch) = (&mut self.link, Vec::new());
+        let link = &mut self.link;
+        let mut batch = Vec::new();
         let flags = self.plan.flags(&link.pair);
         let mut echoes = 0;
         while echoes == 0 || Instant::now() < end {
@@ -251,7 +255,7 @@ impl Client {
             link.pair.stage(&mut link.queue, Request::send(self.source.clone()).flags(flags))?;
             let before = echoes;
             while echoes == before {
-                ensure!(link.wait(&mut batch, self.spin, PATIENCE)?, "the server disconnected");
+                ensure!(link.wait(&mut batch, self.spin, TIMEOUT)?, "the server disconnected");
                 for done in batch.drain(..) {
                     done.status?;
                     echoes += u64::from(done.opcode == Opcode::Receive);
@@ -296,7 +300,8 @@ fn client(args: &Args, server: SocketAddr) -> anyhow::Result<()> {
     plan.verify(&client.sink)?;
     client.link.close()?;
 
-    let (device, rate) = (domain.device(), messages as f64 / seconds);
+    let device = domain.device();
+    let rate = messages as f64 / seconds;
     let report = Report {
         test,
         provider: provider_name(device.attributes().provider),

@@ -14,7 +14,7 @@ use longbus_verbs::{
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 /// The longest wait for any one step of the peer.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, clap::Args)]
@@ -95,7 +95,8 @@ impl Endpoint {
             .with_context(|| format!("cannot listen on {address}"))?;
         let provider = provider_name(listener.provider());
         eprintln!("listening on {} ({provider})", listener.local_address());
-        let (mut clients, mut failed) = (0, 0);
+        let mut clients = 0;
+        let mut failed = 0;
         while self.clients.is_none_or(|limit| clients < limit) {
             let request = listener.get_request(Duration::MAX).wait()?;
             let peer = request.peer_address();
@@ -136,8 +137,8 @@ impl<P: Payload> Link<P> {
     ) -> anyhow::Result<Self> {
         let steps = || {
             let device = pair.domain().device();
-            let address = device.resolve_address(server, Transport::Rc, PATIENCE)?.wait()?;
-            address.resolve_route(PATIENCE)?.wait()?.connect(&pair, parameters, PATIENCE)?.wait()
+            let address = device.resolve_address(server, Transport::Rc, TIMEOUT)?.wait()?;
+            address.resolve_route(TIMEOUT)?.wait()?.connect(&pair, parameters, TIMEOUT)?.wait()
         };
         let connection = steps().with_context(|| format!("cannot connect to {server}"))?;
         Ok(Self { connection, pair, queue })
@@ -149,7 +150,7 @@ impl<P: Payload> Link<P> {
         queue: CompletionQueue<P>,
         parameters: &Parameters,
     ) -> anyhow::Result<Self> {
-        let connection = request.accept(&pair, parameters, PATIENCE)?.wait()?;
+        let connection = request.accept(&pair, parameters, TIMEOUT)?.wait()?;
         Ok(Self { connection, pair, queue })
     }
 
@@ -158,7 +159,7 @@ impl<P: Payload> Link<P> {
         &mut self,
         into: &mut Vec<Completion<P>>,
         spin: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> anyhow::Result<bool> {
         /// So many empty polls take far longer than a look at the clock and the connection.
         const SPINS: usize = 1024;
@@ -173,15 +174,16 @@ impl<P: Payload> Link<P> {
                 return Ok(false);
             }
             let now = Instant::now();
-            let end = *end.get_or_insert(now + patience);
+            let end = *end.get_or_insert(now + timeout);
             if now >= end {
-                bail!("the peer was silent for {} s", patience.as_secs());
+                bail!("the peer was silent for {} s", timeout.as_secs());
             }
             if !spin && self.queue.arm(Filter::Any)? {
                 let deadlines = [self.queue.deadline(), self.connection.deadline()];
                 let until = deadlines.into_iter().flatten().fold(end, Instant::min);
                 let left = Timespec::try_from(until.saturating_duration_since(now))?;
-                let (queue, connection) = (&self.queue, &self.connection);
+                let queue = &self.queue;
+                let connection = &self.connection;
                 let mut fds =
                     [PollFd::new(queue, PollFlags::IN), PollFd::new(connection, PollFlags::IN)];
                 rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, Some(&left)))?;
@@ -203,7 +205,8 @@ pub const SLICE_BYTES: usize = 16;
 
 /// Describes a slice as rping does: address, key and length, big-endian.
 pub fn encode(slice: RemoteSlice) -> anyhow::Result<[u8; SLICE_BYTES]> {
-    let (address, key) = (u128::from(slice.address), u128::from(slice.key));
+    let address = u128::from(slice.address);
+    let key = u128::from(slice.key);
     Ok((address << 64 | key << 32 | u128::from(u32::try_from(slice.len)?)).to_be_bytes())
 }
 

@@ -15,7 +15,7 @@ use longbus_verbs::{
 };
 
 use super::link::{
-    Endpoint, Link, PATIENCE, SLICE_BYTES, decode, encode, provider_name, size_up_to,
+    Endpoint, Link, SLICE_BYTES, TIMEOUT, decode, encode, provider_name, size_up_to,
 };
 
 const MAX_BYTES: usize = 64 << 10;
@@ -82,7 +82,7 @@ impl Session {
 
     fn step(&mut self) -> anyhow::Result<bool> {
         let mut batch = Vec::new();
-        let mut connected = self.link.wait(&mut batch, false, PATIENCE)?;
+        let mut connected = self.link.wait(&mut batch, false, TIMEOUT)?;
         for done in batch {
             match (done.status, done.opcode) {
                 (Err(Error::Flushed), _) => connected = false,
@@ -151,16 +151,21 @@ fn client(args: &Args, server: SocketAddr) -> anyhow::Result<()> {
     let sink = domain.expose(Buffer::new(size)?, Access::REMOTE_WRITE)?;
     let mut session = Session::new(Link::connect(server, pair, queue, &Parameters::default())?);
 
-    let (mut least, mut most, mut total) = (Duration::MAX, Duration::ZERO, Duration::ZERO);
+    let mut least = Duration::MAX;
+    let mut most = Duration::ZERO;
+    let mut total = Duration::ZERO;
     for ping in 0..count {
-        let (sent, mut echoed) = (pattern(ping, size), vec![0xff; size]);
+        let sent = pattern(ping, size);
+        let mut echoed = vec![0xff; size];
         source.write_at(0, &sent);
         sink.write_at(0, &echoed);
         let start = Instant::now();
         buffer = session.describe(buffer, source.remote())?;
         buffer = session.describe(buffer, sink.remote())?;
         let time = start.elapsed();
-        (least, most, total) = (least.min(time), most.max(time), total + time);
+        least = least.min(time);
+        most = most.max(time);
+        total = total + time;
         sink.read_at(0, &mut echoed);
         ensure!(echoed == sent, "ping {ping} came back changed");
     }

@@ -37,7 +37,8 @@ impl Spin {
             true => (self.credit + 1).min(MOST_CREDIT),
             false => self.credit.saturating_sub(1),
         };
-        (self.last_work, self.turn) = (Some(finished), self.turn.wrapping_add(1));
+        self.last_work = Some(finished);
+        self.turn = self.turn.wrapping_add(1);
     }
 
     /// Whether to poll again rather than sleep.
@@ -64,7 +65,8 @@ mod tests {
     /// After how many of 160 pieces of work it polls, when `gaps` repeat and waking takes 30 µs.
     fn polls(spin: &mut Spin, now: &mut Instant, gaps: &[u64]) -> usize {
         let polled = gaps.iter().cycle().take(160).filter(|&&gap| {
-            let (polled, comes) = (spin.should_poll(*now), *now + Duration::from_micros(gap));
+            let polled = spin.should_poll(*now);
+            let comes = *now + Duration::from_micros(gap);
             assert!(!spin.should_poll(*now + spin.window));
             let slept = gap > 0 && !spin.should_poll(comes);
             *now = comes + Duration::from_micros(if slept { 30 } else { 0 });
@@ -76,7 +78,8 @@ mod tests {
 
     #[test]
     fn it_polls_for_dense_work_and_hardly_for_any_other() {
-        let (mut spin, mut now) = (Spin::new(Duration::from_micros(20)), Instant::now());
+        let mut spin = Spin::new(Duration::from_micros(20));
+        let mut now = Instant::now();
         let mut polls = |gaps: &[u64]| polls(&mut spin, &mut now, gaps);
         assert!(polls(&[35]) <= 10);
         assert!(polls(&[10]) >= 144, "it starts although waking takes longer than the window");

@@ -27,7 +27,8 @@ pub(crate) struct Window {
 impl Window {
     pub(crate) fn new(limit: u32) -> Self {
         let limit = limit.max(SMALLEST_WINDOW);
-        let (size, round_trip) = (INITIAL_WINDOW.min(limit), PROBE_MARGIN);
+        let size = INITIAL_WINDOW.min(limit);
+        let round_trip = PROBE_MARGIN;
         Self { size, threshold: limit, limit, credit: 0, round_trip, backoff: 0 }
     }
 

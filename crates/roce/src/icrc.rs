@@ -44,8 +44,8 @@ impl Envelope {
     fn write_ip(&self, len: usize, class: u8, into: &mut [u8; 40]) -> usize {
         let be = |len: usize| u16::try_from(len).unwrap_or(u16::MAX).to_be_bytes();
         if let (IpAddr::V4(source), IpAddr::V4(destination)) = (self.source, self.destination) {
-            let ([len_high, len_low], [id_high, id_low]) =
-                (be(IPV4_BYTES + UDP_BYTES + len), self.identification.to_be_bytes());
+            let [len_high, len_low] = be(IPV4_BYTES + UDP_BYTES + len);
+            let [id_high, id_low] = self.identification.to_be_bytes();
             // Don't Fragment is always set.
             into[..8].copy_from_slice(&[0x45, class, len_high, len_low, id_high, id_low, 0x40, 0]);
             into[8..12].copy_from_slice(&[0xff, UDP_PROTOCOL, 0xff, 0xff]);
@@ -142,7 +142,8 @@ const ONE: u32 = 1 << 31;
 /// Entry n is x^(-32n), which undoes the passage of n words through the CRC.
 static UNDO_WORDS: [u32; (IPV4_BYTES + UDP_BYTES + MAX_PACKET_BYTES) / 4] = {
     let mut table = [0; _];
-    let (mut power, mut bit) = (ONE, 0);
+    let mut power = ONE;
+    let mut bit = 0;
     while bit < table.len() * 32 {
         if bit % 32 == 0 {
             table[bit / 32] = power;

@@ -199,7 +199,8 @@ impl List<'_> {
         access: Access,
         mut copy: impl FnMut(usize, Range<usize>),
     ) -> Result<(), Failure> {
-        let (mut skip, mut done) = (range.start, 0);
+        let mut skip = range.start;
+        let mut done = 0;
         for segment in self.segments {
             let start = skip.min(segment.len as usize);
             let len = (segment.len as usize - start).min(range.len() - done);

@@ -227,7 +227,8 @@ impl Header {
         if u16::from_be_bytes(pkey) | 0x8000 != DEFAULT_PKEY {
             return Err(Malformed::Partition);
         }
-        let (destination, sequence) = (reader.u32()? & MASK_24, reader.u32()?);
+        let destination = reader.u32()? & MASK_24;
+        let sequence = reader.u32()?;
         let header = Self {
             reliable: opcode < UNRELIABLE,
             solicited: flags & 0x80 != 0,
@@ -313,8 +314,10 @@ impl Reader<'_> {
             }
             0x12 => Body::AtomicAcknowledge { msn: self.u32()? & MASK_24, original: self.u64()? },
             0x13 | 0x14 => {
-                let (address, key) = (self.u64()?, self.u32()?);
-                let (operand, compare) = (self.u64()?, self.u64()?);
+                let address = self.u64()?;
+                let key = self.u32()?;
+                let operand = self.u64()?;
+                let compare = self.u64()?;
                 let operation = match opcode {
                     0x13 => Atomic::CompareSwap { compare, swap: operand },
                     _ => Atomic::FetchAdd(operand),

@@ -233,7 +233,8 @@ pub struct Completion {
 
 impl Completion {
     pub(crate) fn new(queue_pair: u32, id: u64, opcode: Opcode, len: u32) -> Self {
-        let (status, tag) = (Ok(()), Tag::None);
+        let status = Ok(());
+        let tag = Tag::None;
         Self { queue_pair, id, opcode, status, len, tag, solicited: false, source_qp: None }
     }
 

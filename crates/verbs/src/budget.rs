@@ -111,7 +111,8 @@ impl Device {
     }
 
     fn rules(&self, kind: QueueKind) -> Rules {
-        let (costs @ Costs { piece_bytes, .. }, limits) = (self.raw.costs(), self.attributes());
+        let costs @ Costs { piece_bytes, .. } = self.raw.costs();
+        let limits = self.attributes();
         let (default_bytes, entry_bytes, inline_bytes) = match kind {
             QueueKind::Send => {
                 (costs.send_budget_bytes, costs.send_entry_bytes, costs.max_inline_bytes)

@@ -38,7 +38,8 @@ pub(crate) struct Key {
 impl Domain {
     /// Makes a domain.
     pub fn new(device: &Device) -> Result<Self> {
-        let (raw, device) = (device.raw.create_domain()?, device.clone());
+        let raw = device.raw.create_domain()?;
+        let device = device.clone();
         Ok(Self(Arc::new(Shared { raw, keys: Mutex::default(), version: 0.into(), device })))
     }
 

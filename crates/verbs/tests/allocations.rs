@@ -23,7 +23,8 @@ fn the_data_path_does_not_allocate() -> Result<(), Box<dyn std::error::Error>> {
     let mut window = domain.window()?;
     let all = Buffer::new(5 * 8192)?;
     let _registered = domain.register(all.region(), Access::LOCAL_WRITE)?;
-    let (mut free, mut batch) = (all.into_chunks(8192).collect::<Vec<_>>(), Vec::with_capacity(8));
+    let mut free = all.into_chunks(8192).collect::<Vec<_>>();
+    let mut batch = Vec::with_capacity(8);
 
     let mut warm = 0;
     for round in 0..200 {

@@ -86,7 +86,8 @@ struct Segment {
 impl Segment {
     #[inline]
     fn parse(ip: &Ip, head: &[u8]) -> Option<Self> {
-        let (at, room) = (ip.payload.start, u16::try_from(ip.payload.len()).ok()?);
+        let at = ip.payload.start;
+        let room = u16::try_from(ip.payload.len()).ok()?;
         let (len, least, checksum_at) = match ip.protocol {
             TCP => (room, 20, 16),
             _ => (field(head, at + 4)?, 8, 6),
@@ -104,7 +105,8 @@ impl Segment {
         if absent || self.checksum == sum.value() {
             return true;
         }
-        let (mut skip, mut left) = (ip.payload.start, usize::from(self.len));
+        let mut skip = ip.payload.start;
+        let mut left = usize::from(self.len);
         for piece in pieces {
             let piece = &piece[std::mem::take(&mut skip)..];
             let covered = &piece[..left.min(piece.len())];

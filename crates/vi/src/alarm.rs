@@ -57,7 +57,8 @@ impl Alarm {
             (true, true) => (self.delay * 2).clamp(FIRST_DELAY, LONGEST_DELAY),
             (true, false) => FIRST_DELAY,
         };
-        (self.delay, self.progress) = (delay, progress);
+        self.delay = delay;
+        self.progress = progress;
         // Setting a timer also makes it unreadable again.
         let once = Itimerspec { it_interval: Timespec::default(), it_value: timespec(delay) };
         time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once)?;

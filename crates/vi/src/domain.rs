@@ -104,7 +104,7 @@ impl Domain {
     /// namespace.
     pub fn vi(&self, options: &ViOptions) -> Result<Vi, Error> {
         self.check()?;
-        Vi::new(self.take_seat()?, options)
+        Vi::new(self.register()?, options)
     }
 
     /// The mode in use.
@@ -175,14 +175,14 @@ impl Domain {
         })
     }
 
-    fn take_seat(&self) -> Result<Seat, Error> {
+    fn register(&self) -> Result<Registration, Error> {
         let mut table = lock(&self.0.table);
         let slot = table.slots.trailing_ones();
         if slot == MAX_VIS {
             return Err(Error::Invalid(format!("a domain has up to {MAX_VIS} virtual interfaces")));
         }
         table.slots |= 1 << slot;
-        Ok(Seat { domain: self.clone(), slot })
+        Ok(Registration { domain: self.clone(), slot })
     }
 }
 
@@ -193,15 +193,16 @@ impl fmt::Debug for Domain {
 }
 
 /// One virtual interface's place in its domain's table.
-pub(crate) struct Seat {
+pub(crate) struct Registration {
     pub(crate) domain: Domain,
     pub(crate) slot: u32,
 }
 
-impl Seat {
+impl Registration {
     pub(crate) fn add(&self, filter: &Filter) -> Result<(), Error> {
         filter.check()?;
-        let (shared, key) = (&self.domain.0, filter.key());
+        let shared = &self.domain.0;
+        let key = filter.key();
         let mut table = lock(&shared.table);
         if table.filters.contains_key(&key) {
             return Err(Error::DuplicateFilter(*filter));
@@ -225,7 +226,8 @@ impl Seat {
 
     /// Removes a filter that [`add`](Self::add) accepted.
     pub(crate) fn remove(&self, filter: &Filter) -> Result<(), Error> {
-        let (shared, key) = (&self.domain.0, filter.key());
+        let shared = &self.domain.0;
+        let key = filter.key();
         let mut table = lock(&shared.table);
         table.filters.remove(&key);
         table.class_counts[key.class()] -= 1;
@@ -235,7 +237,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for Registration {
     fn drop(&mut self) {
         lock(&self.domain.0.table).slots &= !(1 << self.slot);
     }

@@ -189,8 +189,8 @@ impl Filter {
     pub(crate) fn matching(frame: &[u8]) -> impl Iterator<Item = Self> {
         let by_ip = |ethernet: &Ethernet| {
             let ip = ethernet.ip(frame)?;
-            let (protocol, (remote, local)) =
-                (Protocol::from_number(ip.protocol)?, ip.ends(frame)?);
+            let protocol = Protocol::from_number(ip.protocol)?;
+            let (remote, local) = ip.ends(frame)?;
             let any = if local.is_ipv4() { IpAddr::from([0u8; 4]) } else { [0u8; 16].into() };
             let port = Self::Local(protocol, (any, local.port()).into());
             let queue_pair = headers::array(frame, ip.payload.start + QUEUE_PAIR_AT)
@@ -200,7 +200,8 @@ impl Filter {
             Some([Some(flow), queue_pair, Some(Self::Local(protocol, local)), Some(port)])
         };
         Ethernet::parse(frame).into_iter().flat_map(move |ethernet| {
-            let (mac, vlan) = (ethernet.destination, ethernet.vlan);
+            let mac = ethernet.destination;
+            let vlan = ethernet.vlan;
             let all = if mac.is_multicast() { Self::AllMulticast } else { Self::AllUnicast };
             let on_vlan = vlan.map(|id| Self::MacOnVlan(mac, id));
             let by_link = [on_vlan, Some(Self::Mac(mac)), vlan.map(Self::Vlan), Some(all)];

@@ -100,7 +100,8 @@ pub(crate) struct Ethernet {
 impl Ethernet {
     #[inline]
     pub(crate) fn parse(frame: &[u8]) -> Option<Self> {
-        let (destination, ether_type) = (Mac(array(frame, 0)?), field(frame, 12)?);
+        let destination = Mac(array(frame, 0)?);
+        let ether_type = field(frame, 12)?;
         Some(match field(frame, 16) {
             Some(inner) if TYPES_VLAN.contains(&ether_type) => Self {
                 destination,
@@ -120,7 +121,8 @@ impl Ethernet {
     /// The IP header that follows, if it is whole.
     #[inline]
     pub(crate) fn ip(&self, frame: &[u8]) -> Option<Ip> {
-        let (at, packet) = (self.len, frame.get(self.len..)?);
+        let at = self.len;
+        let packet = frame.get(self.len..)?;
         match self.ether_type {
             TYPE_IPV4 => {
                 let header = packet.get(..usize::from(packet.first()? & 0xf) * 4)?;
@@ -295,7 +297,8 @@ impl UdpHeaders {
         let ip = ethernet.ip(frame).filter(|ip| ip.protocol == UDP)?;
         let (from, to) = ip.ends(frame)?;
         let len = usize::from(field(frame, ip.payload.start + 4)?).checked_sub(UDP_BYTES)?;
-        let (source, destination) = ((Mac(array(frame, 6)?), from), (ethernet.destination, to));
+        let source = (Mac(array(frame, 6)?), from);
+        let destination = (ethernet.destination, to);
         let start = ip.payload.start + UDP_BYTES;
         let ip = IpFields::parse(&frame[ethernet.len..], from.is_ipv4())?;
         Some((Self { source, destination, vlan: ethernet.vlan, ip }, start..start + len))
@@ -323,7 +326,8 @@ impl UdpHeaders {
 
     /// The headers of an answer sent by the station `from`, with the default IP fields.
     pub fn reply(&self, from: Mac) -> Self {
-        let (source, destination) = ((from, self.destination.1), self.source);
+        let source = (from, self.destination.1);
+        let destination = self.source;
         Self { source, destination, vlan: self.vlan, ip: IpFields::default() }
     }
 
@@ -342,7 +346,9 @@ impl UdpHeaders {
             let room = rest.split_off_mut(..bytes.len()).expect("`bytes` counts every header");
             room.copy_from_slice(bytes);
         };
-        let (from, to, udp_len) = (self.source.1, self.destination.1, length(UDP_BYTES));
+        let from = self.source.1;
+        let to = self.destination.1;
+        let udp_len = length(UDP_BYTES);
         put(&self.destination.0.0);
         put(&self.source.0.0);
         if let Some(vlan) = self.vlan {
@@ -358,7 +364,8 @@ impl UdpHeaders {
                     if dont_fragment { DONT_FRAGMENT } else { 0 },
                     u16::from_be_bytes([hop_limit, UDP]),
                 ];
-                let (fields, ends) = (fields.map(u16::to_be_bytes), [from.octets(), to.octets()]);
+                let fields = fields.map(u16::to_be_bytes);
+                let ends = [from.octets(), to.octets()];
                 let sum = Sum::default().add(fields.as_flattened()).add(ends.as_flattened());
                 put(&TYPE_IPV4.to_be_bytes());
                 put(fields.as_flattened());

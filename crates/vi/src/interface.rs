@@ -15,7 +15,8 @@ const ETHTOOL_GCHANNELS: u32 = 0x3c;
 
 /// Sets an option that rustix does not know.
 pub(crate) fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> io::Result<()> {
-    let (socket, len) = (socket.as_fd().as_raw_fd(), option_len::<T>());
+    let socket = socket.as_fd().as_raw_fd();
+    let len = option_len::<T>();
     // SAFETY: the kernel reads at most `len` bytes, which is the size of `value`.
     match unsafe { libc::setsockopt(socket, level, name, (&raw const *value).cast(), len) } {
         0 => Ok(()),
@@ -53,8 +54,9 @@ impl Interface {
         let index = net::netdevice::name_to_index(&probe, name)
             .map_err(|_| Error::NoInterface(name.into()))?;
         let ask = |request| ask(&probe, name, request, None).during("examining the interface");
-        let (flags, address, mtu) =
-            (ask(libc::SIOCGIFFLAGS)?, ask(libc::SIOCGIFHWADDR)?, ask(libc::SIOCGIFMTU)?);
+        let flags = ask(libc::SIOCGIFFLAGS)?;
+        let address = ask(libc::SIOCGIFHWADDR)?;
+        let mtu = ask(libc::SIOCGIFMTU)?;
         if !matches!(u16::from_ne_bytes([address[0], address[1]]), libc::ARPHRD_ETHER) {
             return Err(Error::Invalid(format!("interface {name:?} is not Ethernet")));
         }

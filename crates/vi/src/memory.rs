@@ -90,7 +90,8 @@ impl Memory {
             return Err(Error::Invalid("memory must start and end on a page boundary".into()));
         }
         let free = Mutex::new((0..buffers).rev().map(Chunk).collect());
-        let (_owner, shift) = (Box::new(owner), buffer_bytes.trailing_zeros());
+        let _owner = Box::new(owner);
+        let shift = buffer_bytes.trailing_zeros();
         Ok(Self(Arc::new(Shared { all: memory, _owner, shift, free })))
     }
 

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags, sockopt};
 
-use crate::domain::Seat;
+use crate::domain::Registration;
 use crate::error::During;
 use crate::headers::{TAG_BYTES, TYPES_VLAN};
 use crate::interface::{self, option_len, set_option};
@@ -44,7 +44,7 @@ struct Control {
 }
 
 impl PacketPort {
-    pub(crate) fn open(seat: &Seat, receive: usize) -> Result<Self, Error> {
+    pub(crate) fn open(registration: &Registration, receive: usize) -> Result<Self, Error> {
         let socket = interface::packet_socket()?;
         for option in
             [libc::PACKET_AUXDATA, libc::PACKET_IGNORE_OUTGOING, libc::PACKET_QDISC_BYPASS]
@@ -56,10 +56,11 @@ impl PacketPort {
         sockopt::set_socket_recv_buffer_size_force(&socket, bytes)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, bytes))
             .during("sizing the socket's buffer")?;
-        bind(&socket, seat.domain.interface_index(), receive > 0).during("binding AF_PACKET")?;
+        bind(&socket, registration.domain.interface_index(), receive > 0)
+            .during("binding AF_PACKET")?;
         let scratch = vec![0; if receive > 0 { SCRATCH_BYTES } else { 0 }];
-        let domain = seat.domain.clone();
-        Ok(Self { socket, domain, slot: seat.slot, scratch, held: None, dropped: 0 })
+        let domain = registration.domain.clone();
+        Ok(Self { socket, domain, slot: registration.slot, scratch, held: None, dropped: 0 })
     }
 
     /// Reads a frame into `scratch`, with the VLAN tag that the kernel took out put back.
@@ -68,7 +69,8 @@ impl PacketPort {
         let mut piece = libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() };
         // SAFETY: both are plain C structures, for which all zeros is valid.
         let (mut message, mut control): (libc::msghdr, Control) = unsafe { mem::zeroed() };
-        (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+        message.msg_iov = &raw mut piece;
+        message.msg_iovlen = 1;
         message.msg_control = (&raw mut control).cast();
         message.msg_controllen = size_of::<Control>() as _;
         // SAFETY: the message points only at `room` and `control`, with their lengths.
@@ -142,7 +144,8 @@ impl Port for PacketPort {
             for (piece, entry) in pieces.iter_mut().zip(ring.entries.range(frame.clone())) {
                 *piece = IoSlice::new(&entry.buffer);
             }
-            let (pieces, control) = (&pieces[..frame.len()], &mut SendAncillaryBuffer::default());
+            let pieces = &pieces[..frame.len()];
+            let control = &mut SendAncillaryBuffer::default();
             match net::sendmsg(&self.socket, pieces, control, SendFlags::empty()) {
                 Ok(_) => {}
                 Err(Errno::AGAIN | Errno::INTR | Errno::NETDOWN) => return,
@@ -159,7 +162,8 @@ impl Port for PacketPort {
 
     fn dropped(&mut self) -> u64 {
         let mut statistics = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
-        let (socket, mut len) = (self.socket.as_raw_fd(), option_len::<libc::tpacket_stats>());
+        let socket = self.socket.as_raw_fd();
+        let mut len = option_len::<libc::tpacket_stats>();
         let value = (&raw mut statistics).cast();
         // SAFETY: the kernel writes at most `len` bytes, which is the size of `statistics`.
         unsafe {

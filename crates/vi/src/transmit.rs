@@ -152,7 +152,9 @@ mod tests {
         let rules =
             Rules { memory: memory.clone(), mtu: 1500, frame_buffers: 3, tcp_udp_only: false };
         let mut ring = TransmitRing::new(7, rules);
-        let (mut model, mut events, mut next_id) = (VecDeque::new(), Vec::new(), 0);
+        let mut model = VecDeque::new();
+        let mut events = Vec::new();
+        let mut next_id = 0;
         for _ in 0..20_000 {
             let mut frame: Vec<_> = (0..random.usize(1..=3)).flat_map(|_| memory.alloc()).collect();
             frame.iter_mut().for_each(|buffer| buffer.assign(&[0; 14]));
@@ -165,7 +167,8 @@ mod tests {
                     model.push_back((next_id, None));
                 }
                 ring.stage(frame.into_iter());
-                (ring.submitted, ring.pushed) = (model.len(), model.len());
+                ring.submitted = model.len();
+                ring.pushed = model.len();
             }
             while ring.finished < ring.pushed && random.bool() {
                 let entries = ring.frame_at(ring.finished);

@@ -8,7 +8,7 @@ use std::{fmt, io, iter, slice, thread};
 
 use crate::admission::Admission;
 use crate::alarm::Alarm;
-use crate::domain::Seat;
+use crate::domain::Registration;
 use crate::error::During;
 use crate::memory::PREFIX_BYTES;
 use crate::packet::PacketPort;
@@ -38,12 +38,12 @@ pub struct Vi {
     alarm: Alarm,
     port: Box<dyn Port>,
     /// Last, so that the slot is not reused until the port has closed.
-    seat: Seat,
+    registration: Registration,
 }
 
 impl Vi {
-    pub(crate) fn new(seat: Seat, options: &ViOptions) -> Result<Self, Error> {
-        let domain = &seat.domain;
+    pub(crate) fn new(registration: Registration, options: &ViOptions) -> Result<Self, Error> {
+        let domain = &registration.domain;
         let (receive, transmit) = options.ring_sizes()?;
         if receive == 0 && transmit == 0 {
             return Err(Error::Invalid("a virtual interface needs at least one ring".into()));
@@ -56,8 +56,10 @@ impl Vi {
             )));
         }
         let port: Box<dyn Port> = match domain.card() {
-            Some(card) => Box::new(XdpPort::open(card, seat.slot, receive, transmit, queue)?),
-            None => Box::new(PacketPort::open(&seat, receive)?),
+            Some(card) => {
+                Box::new(XdpPort::open(card, registration.slot, receive, transmit, queue)?)
+            }
+            None => Box::new(PacketPort::open(&registration, receive)?),
         };
         let scatters = domain.card().is_none_or(|card| card.scatters());
         let rules = Rules {
@@ -76,14 +78,14 @@ impl Vi {
             filters: HashMap::new(),
             alarm: Alarm::new().during("making the event descriptor")?,
             port,
-            seat,
+            registration,
         })
     }
 
     /// The domain that this belongs to.
     #[inline]
     pub fn domain(&self) -> &Domain {
-        &self.seat.domain
+        &self.registration.domain
     }
 
     /// Starts receiving what `filter` matches. No two filters of a domain may be equal.
@@ -92,7 +94,7 @@ impl Vi {
         if self.receive.capacity == 0 {
             return Err(Error::Invalid("a filter needs a receive ring".into()));
         }
-        self.seat.add(&filter)?;
+        self.registration.add(&filter)?;
         self.receive.admission.subscribe(&filter, true);
         let cookie = Cookie(NEXT_COOKIE.fetch_add(1, Ordering::Relaxed));
         self.filters.insert(cookie, filter);
@@ -103,7 +105,7 @@ impl Vi {
     pub fn remove_filter(&mut self, cookie: Cookie) -> Result<(), Error> {
         let filter = self.filters.remove(&cookie).ok_or(Error::UnknownCookie)?;
         self.receive.admission.subscribe(&filter, false);
-        self.seat.remove(&filter)
+        self.registration.remove(&filter)
     }
 
     /// Stages a buffer for receiving.
@@ -306,14 +308,14 @@ impl AsFd for Vi {
 
 impl fmt::Debug for Vi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Vi({} of {:?})", self.seat.slot, self.domain())
+        write!(f, "Vi({} of {:?})", self.registration.slot, self.domain())
     }
 }
 
 impl Drop for Vi {
     fn drop(&mut self) {
         for filter in self.filters.values() {
-            let _ = self.seat.remove(filter);
+            let _ = self.registration.remove(filter);
         }
         let deadline = Instant::now() + LINGER;
         while self.advance_sends() && Instant::now() < deadline {
@@ -321,7 +323,7 @@ impl Drop for Vi {
         }
         // The kernel may yet read these, so they are freed only with the domain.
         let unfinished = self.transmit.finished..self.transmit.submitted;
-        if let Some(card) = self.seat.domain.card() {
+        if let Some(card) = self.registration.domain.card() {
             card.keep(self.transmit.entries.drain(unfinished).map(|entry| entry.buffer));
         }
     }

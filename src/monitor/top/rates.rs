@@ -60,7 +60,8 @@ pub struct Rates {
 impl Sample {
     pub fn between(old: &Snapshot, new: &Snapshot, seconds: f64) -> Self {
         let earlier: BTreeMap<_, _> = old.subsystems.iter().map(|one| (&one.nqn, one)).collect();
-        let (none, mut all) = (Subsystem::default(), Vec::new());
+        let none = Subsystem::default();
+        let mut all = Vec::new();
         let subsystems = new.subsystems.iter().map(|new| {
             let old = earlier.get(&new.nqn).copied().unwrap_or(&none);
             SubsystemRates::between(old, new, seconds, &mut all)
@@ -79,7 +80,8 @@ impl SubsystemRates {
         let namespaces = new.namespaces.iter().map(|one| {
             all.push(since(earlier.get(&one.nsid).copied(), &one.io));
             let rates = Rates::of(&all[all.len() - 1..], seconds);
-            let (disk, offline) = (one.disk.clone(), one.offline.clone());
+            let disk = one.disk.clone();
+            let offline = one.offline.clone();
             NamespaceRates { nsid: one.nsid, disk, offline, rates }
         });
         let namespaces = namespaces.collect();
@@ -156,7 +158,8 @@ mod tests {
 
     #[test]
     fn rates_cover_only_the_interval() {
-        let (old, new) = (reads(vec![0, 0, 0, 500], 1.0), reads(vec![0, 197, 2, 501], 1.5));
+        let old = reads(vec![0, 0, 0, 500], 1.0);
+        let new = reads(vec![0, 197, 2, 501], 1.5);
         let expected = Rates {
             iops: 100.0,
             read_iops: 100.0,

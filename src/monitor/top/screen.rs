@@ -103,7 +103,8 @@ impl Row {
 
 impl Screen {
     pub fn record(&mut self, sample: Sample) {
-        (self.cpu_percent, self.rows) = (sample.cpu_percent, rows(&sample));
+        self.cpu_percent = sample.cpu_percent;
+        self.rows = rows(&sample);
         let mut earlier = std::mem::take(&mut self.history);
         for row in &self.rows {
             let mut history = earlier.remove(&row.key).unwrap_or_default();
@@ -133,7 +134,8 @@ impl Screen {
 
     pub fn draw(&self, width: usize, height: usize) -> Vec<String> {
         let (shown, at) = self.shown();
-        let (cpu, idle) = (self.cpu_percent, if self.hide_idle { "show" } else { "hide" });
+        let cpu = self.cpu_percent;
+        let idle = if self.hide_idle { "show" } else { "hide" };
         let mut lines = vec![
             format!("longbus top   CPU {cpu:.0}%   ↑↓ select   i {idle} idle rows   q quit"),
             format!("\x1b[1m{}\x1b[m", shown[at].key.1),
@@ -208,8 +210,8 @@ fn shorten(name: &str, width: usize) -> String {
     if len <= width {
         return name.to_owned();
     }
-    let (start, end) =
-        (name.chars().take(width / 3), name.chars().skip(len + 1 + width / 3 - width));
+    let start = name.chars().take(width / 3);
+    let end = name.chars().skip(len + 1 + width / 3 - width);
     start.chain(['…']).chain(end).collect()
 }
 
@@ -228,7 +230,8 @@ fn time(us: f64) -> String {
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value = value / step;
+        unit = unit + 1;
     }
     let decimals = usize::from(value < 99.95 && (unit > 0 || value < 9.95 && value > 0.0));
     format!("{value:.decimals$}{}", units[unit])

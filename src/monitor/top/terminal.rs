@@ -34,7 +34,8 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn take() -> Result<Self> {
-        let (ended, resized) = (catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?, catch(&[SIGWINCH])?);
+        let ended = catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+        let resized = catch(&[SIGWINCH])?;
         let terminal = Self { saved: termios::tcgetattr(io::stdin())?, ended, resized };
         let mut mode = terminal.saved.clone();
         mode.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
@@ -61,7 +62,8 @@ impl Terminal {
 
     /// Waits for keys, a signal or a new size.
     pub fn keys(&mut self, longest: Duration) -> Result<Vec<Key>> {
-        let (stdin, wanted) = (io::stdin(), PollFlags::IN);
+        let stdin = io::stdin();
+        let wanted = PollFlags::IN;
         let mut watched = [
             PollFd::new(&stdin, wanted),
             PollFd::new(&self.ended, wanted),

@@ -15,7 +15,7 @@ const ADDRESSING_BYTES: usize = 36;
 /// A service id is one of these, then a port number.
 const CONNECTION_PORTS: u64 = 0x0106;
 const DATAGRAM_PORTS: u64 = 0x0111;
-/// What we tell peers about our patience: 4.3 s for each of 15 tries.
+/// What we tell peers about our timeout: 4.3 s for each of 15 tries.
 const RESPONSE_TIMEOUT: u8 = 20;
 const MAX_RETRIES: u8 = 15;
 /// How long an application may think a request over: about a minute.
@@ -139,7 +139,8 @@ impl<'a> Message<'a> {
             return None;
         }
         let body = Fields(&mad[HEADER_BYTES..]);
-        let (mut sender, mut receiver) = (body.u32(0), body.u32(4));
+        let mut sender = body.u32(0);
+        let mut receiver = body.u32(4);
         let kind = match mad[17] {
             0x10 => body.request()?,
             0x11 => Kind::Receipt,
@@ -171,7 +172,7 @@ impl<'a> Message<'a> {
         };
         match kind {
             Kind::Request { .. } | Kind::Lookup { .. } => receiver = 0,
-            Kind::Answer { .. } => (sender, receiver) = (0, sender),
+            Kind::Answer { .. } => receiver = std::mem::take(&mut sender),
             _ => {}
         }
         let private = &body.0[kind.layout().1..];

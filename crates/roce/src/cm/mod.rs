@@ -101,7 +101,8 @@ struct Exchange {
 impl Exchange {
     fn new(state: State, route: Route, transaction: u64) -> Self {
         let (passive, remote_id, remote_qp, local_qp) = Default::default();
-        let (last, retry) = (None, None);
+        let last = None;
+        let retry = None;
         Self { state, route, transaction, passive, remote_id, remote_qp, local_qp, last, retry }
     }
 
@@ -166,7 +167,8 @@ impl Manager {
         private: &[u8],
     ) -> Result<(), Refusal> {
         let exchange = self.exchanges.get_mut(&id).ok_or(Refusal::Unknown)?;
-        let (transaction, receiver) = (exchange.transaction, exchange.remote_id);
+        let transaction = exchange.transaction;
+        let receiver = exchange.remote_id;
         let message = Message { transaction, sender: id.0, receiver, kind, private };
         let mad = message.encode().ok_or(Refusal::TooLarge)?;
         exchange.state = state;
@@ -348,13 +350,16 @@ impl Manager {
             return None;
         }
         let (state, event) = step(exchange, message)?;
-        (exchange.state, exchange.retry, exchange.last) = (state, None, None);
+        exchange.state = state;
+        exchange.retry = None;
+        exchange.last = None;
         Some((id, event))
     }
 
     /// Answers a message without keeping any state.
     fn respond(&mut self, route: Route, to: &Message<'_>, kind: Kind) {
-        let (sender, receiver) = (to.receiver, to.sender);
+        let sender = to.receiver;
+        let receiver = to.sender;
         self.queue(route, Message { sender, receiver, kind, private: &[], ..*to }.encode());
     }
 
@@ -414,7 +419,8 @@ impl Manager {
 
     /// Repeats unanswered messages, and returns the exchanges that it gave up.
     pub fn handle_timeout(&mut self, now: Instant) -> Vec<(Id, Event)> {
-        let (mut repeats, mut ended) = (Vec::new(), Vec::new());
+        let mut repeats = Vec::new();
+        let mut ended = Vec::new();
         for (&id, exchange) in &mut self.exchanges {
             let Some((_, tries)) = exchange.retry.take_if(|(at, _)| *at <= now) else { continue };
             let (limit, event) = match exchange.state {
@@ -426,7 +432,8 @@ impl Manager {
                 exchange.retry = Some((now + pause, tries + 1));
                 repeats.push((exchange.route, exchange.last));
             } else {
-                (exchange.state, exchange.last) = (State::Ended, None);
+                exchange.state = State::Ended;
+                exchange.last = None;
                 ended.push((id, event));
             }
         }
@@ -454,7 +461,8 @@ fn step(exchange: &mut Exchange, message: &Message<'_>) -> Option<(State, Event)
     let private = message.private.to_vec();
     Some(match (exchange.state, message.kind) {
         (Requesting, Kind::Reply(terms)) => {
-            (exchange.remote_id, exchange.remote_qp) = (message.sender, terms.queue_pair);
+            exchange.remote_id = message.sender;
+            exchange.remote_qp = terms.queue_pair;
             (Replied, Event::Reply { terms, private })
         }
         (Accepting, Kind::Ready) => (Established, Event::Established),

@@ -90,7 +90,9 @@ pub struct Config {
 impl Config {
     /// A queue pair of domain 0, whose requests all complete on queue 0.
     pub fn new(number: u32, service: Service, sends: Capacity, receives: Receives) -> Self {
-        let (domain, send_completions, receive_completions) = (0, 0, 0);
+        let domain = 0;
+        let send_completions = 0;
+        let receive_completions = 0;
         Self { number, service, domain, sends, receives, send_completions, receive_completions }
     }
 
@@ -290,7 +292,8 @@ impl QueuePair {
             }
             _ => return Err(Refusal::State),
         }
-        (self.state, self.settings.attributes) = (state, *attributes);
+        self.state = state;
+        self.settings.attributes = *attributes;
         Ok(())
     }
 
@@ -384,7 +387,8 @@ impl QueuePair {
             && !matches!(packet.header.body, Body::Datagram { .. } | Body::Congestion)
             && self.last_notice.is_none_or(|last| now >= last + NOTICE_INTERVAL)
         {
-            (self.notice_due, self.last_notice) = (true, Some(now));
+            self.notice_due = true;
+            self.last_notice = Some(now);
         }
         let settings = &self.settings;
         let outcome = match packet.header.body {

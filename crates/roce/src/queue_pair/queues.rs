@@ -66,7 +66,8 @@ pub(crate) struct ReceiveQueue {
 
 impl ReceiveQueue {
     pub(crate) fn new(domain: u32, Capacity { depth, segments, .. }: Capacity) -> Self {
-        let (posted, segments) = (VecDeque::with_capacity(depth), Lists::new(depth, segments));
+        let posted = VecDeque::with_capacity(depth);
+        let segments = Lists::new(depth, segments);
         Self { domain, depth, posted, segments, limit: 0 }
     }
 

@@ -52,7 +52,9 @@ impl Recovery {
     }
 
     pub(super) fn stop(&mut self) {
-        (self.probe_at, self.timeout_at, self.ready_at) = (None, None, None);
+        self.probe_at = None;
+        self.timeout_at = None;
+        self.ready_at = None;
     }
 
     #[inline]
@@ -86,7 +88,9 @@ impl Recovery {
         if let Some((_, sent_at)) = self.sample.take_if(|(sequence, _)| *sequence < acked) {
             self.window.measured(now.saturating_duration_since(sent_at));
         }
-        (self.retries, self.not_ready_retries, self.repairing) = (0, 0, false);
+        self.retries = 0;
+        self.not_ready_retries = 0;
+        self.repairing = false;
         self.stop();
         if outstanding {
             self.restart(attributes, now);
@@ -121,7 +125,9 @@ impl Recovery {
         }
         self.lost();
         self.stop();
-        (self.retries, self.sample, self.ready_at) = (0, None, Some(now + not_ready_delay(timer)));
+        self.retries = 0;
+        self.sample = None;
+        self.ready_at = Some(now + not_ready_delay(timer));
         Ok(())
     }
 
@@ -138,7 +144,8 @@ impl Recovery {
             return Ok(false);
         }
         self.window.timed_out();
-        (self.sample, self.repairing) = (None, true);
+        self.sample = None;
+        self.repairing = true;
         if !timed_out {
             self.probe_at = Some(now + self.window.probe_delay());
         } else if self.retries < attributes.retry_count {

@@ -146,7 +146,10 @@ impl Requester {
 
     pub(super) fn start(&mut self, attributes: &Attributes) {
         let first = attributes.send_psn.into();
-        (self.acked, self.cursor, self.sent, self.end) = (first, first, first, first);
+        self.acked = first;
+        self.cursor = first;
+        self.sent = first;
+        self.end = first;
         self.fetches.reserve(attributes.initiator_depth.into());
         self.recovery = Recovery::new(attributes);
     }
@@ -272,8 +275,10 @@ impl Requester {
     ) -> Result<bool, Failure> {
         let Settings { config, attributes } = settings;
         let request = &self.queue[self.next];
-        let (count, fetches) = (self.packets_at_cursor(request), request.fetches());
-        let (in_flight, window) = (self.cursor - self.acked, self.recovery.window.size());
+        let count = self.packets_at_cursor(request);
+        let fetches = request.fetches();
+        let in_flight = self.cursor - self.acked;
+        let window = self.recovery.window.size();
         if in_flight > 0 && in_flight + count > window
             || fetches && self.fetches.len() >= attributes.initiator_depth.max(1).into()
         {
@@ -283,7 +288,8 @@ impl Requester {
         let ends = self.cursor + count == request.end;
         let (offset, len) = request.span(self.cursor, count, attributes.mtu);
         let (route, mut header) = headers(settings, request, self.cursor, offset, len, ends);
-        let (sequence, fresh) = (self.cursor, self.cursor >= self.sent);
+        let sequence = self.cursor;
+        let fresh = self.cursor >= self.sent;
         let awaits_ack = self.acked < self.asked;
         outlet.pacer.spend();
         header.ack_request = header.reliable
@@ -293,7 +299,8 @@ impl Requester {
                 || self.unasked + 1 >= window / 4
                 || !fresh && (!awaits_ack || sequence + 1 == self.asked)
                 || ends && self.wants_ack(request, in_flight >= window / 2));
-        let (offset, len) = (offset as usize, if fetches { 0 } else { len as usize });
+        let offset = offset as usize;
+        let len = if fetches { 0 } else { len as usize };
         outlet.batch.push_with(&route, &header, len, |into| {
             if request.inline {
                 into.copy_from_slice(&self.inline.get(request.data)[offset..offset + len]);
@@ -382,7 +389,8 @@ impl Requester {
     }
 
     fn go_back(&mut self) {
-        (self.cursor, self.next) = (self.acked, 0);
+        self.cursor = self.acked;
+        self.next = 0;
         self.fetches.clear();
     }
 
@@ -539,12 +547,14 @@ fn headers(
     len: u32,
     ends: bool,
 ) -> (Route, Header) {
-    let (mut route, mut destination) = (attributes.route, attributes.remote_qp);
+    let mut route = attributes.route;
+    let mut destination = attributes.remote_qp;
     let part = Part::new(sequence == request.first, ends);
     let (body, completes_receive) = match request.operation {
         Operation::Send(tag) => (Body::Send { part, tag }, true),
         Operation::Datagram { route: to, queue_pair, qkey, immediate } => {
-            (route, destination) = (to, queue_pair);
+            route = to;
+            destination = queue_pair;
             let qkey = if qkey >> 31 == 0 { qkey } else { attributes.qkey };
             (Body::Datagram { qkey, source_qp: config.number, immediate }, true)
         }

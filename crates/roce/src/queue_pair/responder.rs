@@ -225,7 +225,8 @@ impl Responder {
         packet: &Packet<'_>,
     ) -> Result<(), Denial> {
         let attributes = &settings.attributes;
-        let (len, mtu) = (payload_len(packet), attributes.mtu);
+        let len = payload_len(packet);
+        let mtu = attributes.mtu;
         let fits = |part: Part| if part.ends() { len <= mtu } else { len == mtu };
         let mut packets = 1;
         match (packet.header.body, self.message) {
@@ -349,7 +350,8 @@ impl Responder {
 
     #[inline]
     fn respond(&mut self, packets: u32, answer: Answer) {
-        let (psn, end) = (self.expected, (self.expected + packets) & MASK_24);
+        let psn = self.expected;
+        let end = (self.expected + packets) & MASK_24;
         self.responses.push_back(Response { psn, end, answer, repeated: false });
     }
 
@@ -400,7 +402,8 @@ impl Responder {
         while outlet.is_open()
             && let Some(response) = self.responses.front_mut()
         {
-            let (psn, msn) = (response.psn, self.msn);
+            let psn = response.psn;
+            let msn = self.msn;
             let header = |body| Header::new(true, remote_qp, psn, body);
             match &mut response.answer {
                 &mut Answer::Original(original) => {

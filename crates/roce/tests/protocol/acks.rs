@@ -63,7 +63,8 @@ fn a_dead_peer_fails_an_unsignalled_send() {
 
 #[test]
 fn a_request_that_needs_earlier_acks_waits_for_no_timer() {
-    let (whole_window, bad_key) = (segment(0, 64 << 10), Segment { key: 1, ..segment(0, 8) });
+    let whole_window = segment(0, 64 << 10);
+    let bad_key = Segment { key: 1, ..segment(0, 8) };
     for (operation, list, status) in [
         (Operation::Read { address: 0, key: KEY }, &[whole_window][..], Ok(())),
         (SEND, &[bad_key], Err(Failure::LocalProtection)),

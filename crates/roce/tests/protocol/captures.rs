@@ -11,7 +11,8 @@ use longbus_roce::{Atomic, Envelope, Route, icrc};
 fn packets(name: &str) -> Vec<(Envelope, Vec<u8>)> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/protocol/captures");
     let file = std::fs::read(folder.join(name).with_extension("pcap")).unwrap();
-    let (mut rest, mut packets) = (&file[24..], Vec::new());
+    let mut rest = &file[24..];
+    let mut packets = Vec::new();
     while let Some((record, after)) = rest.split_first_chunk::<16>() {
         let frame;
         (frame, rest) = after.split_at(u32::from_le_bytes(record.as_chunks().0[2]) as usize);
@@ -46,7 +47,10 @@ fn every_packet_has_the_right_icrc_and_yields_its_identification() {
         let (covered, &trailer) = packet.split_last_chunk().unwrap();
         assert_eq!(icrc::compute(&envelope, covered), u32::from_le_bytes(trailer));
         let unknown = with(envelope, |it| it.identification = 0);
-        let wrong = with(envelope, |it| (it.identification, it.exact) = (!it.identification, true));
+        let wrong = with(envelope, |it| {
+            it.identification = !it.identification;
+            it.exact = true;
+        });
         assert_eq!(icrc::verify(&wrong, &packet), None);
         assert_eq!(icrc::verify(&unknown, &packet), Some(envelope.identification));
     }

@@ -9,7 +9,9 @@ use crate::network::ADDRESSES;
 
 fn path() -> Path {
     let mut path = Path::new(2048, 17);
-    (path.retry_count, path.traffic_class, path.hop_limit) = (6, 8, 9);
+    path.retry_count = 6;
+    path.traffic_class = 8;
+    path.hop_limit = 9;
     path
 }
 
@@ -44,7 +46,8 @@ struct Pair {
 impl Pair {
     fn new(seed: u64, loss: f64) -> Self {
         let sides = [Manager::new(1, u32::MAX), Manager::new(2, 500)];
-        let (events, random) = (Default::default(), fastrand::Rng::with_seed(seed));
+        let events = Default::default();
+        let random = fastrand::Rng::with_seed(seed);
         Self { sides, events, now: Instant::now(), loss, random }
     }
 

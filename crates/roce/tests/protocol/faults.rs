@@ -195,7 +195,8 @@ fn a_dead_peer_ends_in_a_timeout_with_every_request_given_back() {
 #[test]
 fn a_missing_receive_is_waited_for_as_often_as_agreed() {
     let mut net = Network::new(Service::Reliable, 1, |to| {
-        (to.not_ready_retry_count, to.not_ready_timer) = (2, 20);
+        to.not_ready_retry_count = 2;
+        to.not_ready_timer = 20;
     });
     net.post(0, SEND, &[segment(0, 8)]);
     net.settle();

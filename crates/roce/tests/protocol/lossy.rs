@@ -49,14 +49,16 @@ struct Flow {
 
 impl Flow {
     fn post(&mut self, net: &mut Network, side: usize) {
-        let (id, random) = (self.posted, &mut net.random);
+        let id = self.posted;
+        let random = &mut net.random;
         let len = [0, 1, 1023, 1024, 1025, random.usize(..SLOT_BYTES)][random.usize(..12).min(5)];
         let mut data = vec![0; len];
         random.fill(&mut data);
-        let (local, key, mark) =
-            (slot(Area::Local, id), KEY, random.bool().then(|| random.u32(..)));
-        let (kind, signalled) =
-            (random.u8(..5), random.bool() || id % 8 == 7 || id + 1 == REQUESTS);
+        let local = slot(Area::Local, id);
+        let key = KEY;
+        let mark = random.bool().then(|| random.u32(..));
+        let kind = random.u8(..5);
+        let signalled = random.bool() || id % 8 == 7 || id + 1 == REQUESTS;
         net.memory(side)[local..][..len].copy_from_slice(&data);
         let (operation, expected) = match kind {
             0 | 1 => {
@@ -78,7 +80,8 @@ impl Flow {
                 (Operation::Read { address: address as u64, key }, Expected::Fetched(there))
             }
             _ => {
-                let (found, add) = (self.counter, id + 1);
+                let found = self.counter;
+                let add = id + 1;
                 self.counter += add;
                 let swap = Atomic::CompareSwap { compare: found, swap: self.counter };
                 let operation = mark.map_or(swap, |_| Atomic::FetchAdd(add));
@@ -130,12 +133,19 @@ impl Flow {
 /// Returns how many packets were sent again, and how many messages found no receive.
 fn simulate(seed: u64, weather: Weather) -> (u64, u64) {
     let mut pick = fastrand::Rng::with_seed(seed);
-    let (first, mtu, depth) = (0xff_ffff - pick.u32(..100), 256 << pick.u8(..5), pick.u8(1..6));
+    let first = 0xff_ffff - pick.u32(..100);
+    let mtu = 256 << pick.u8(..5);
+    let depth = pick.u8(1..6);
     let window_bytes = 4096 << pick.u8(..8);
     let mut net = Network::new(Service::Reliable, seed, |to| {
-        (to.send_psn, to.receive_psn, to.mtu, to.window_bytes) = (first, first, mtu, window_bytes);
+        to.send_psn = first;
+        to.receive_psn = first;
+        to.mtu = mtu;
+        to.window_bytes = window_bytes;
         // A retry timeout as the connection manager sets it.
-        (to.initiator_depth, to.responder_resources, to.ack_timeout) = (depth, depth, 19);
+        to.initiator_depth = depth;
+        to.responder_resources = depth;
+        to.ack_timeout = 19;
     });
     net.weather = weather;
     scramble(&mut pick, net.memory(1));
@@ -151,7 +161,8 @@ fn simulate(seed: u64, weather: Weather) -> (u64, u64) {
                 flow.post(&mut net, side);
             }
             while flow.receives_posted < flow.received + SLOTS && pick.u8(..4) == 0 {
-                let (id, at) = (flow.receives_posted, slot(Area::Received, flow.receives_posted));
+                let id = flow.receives_posted;
+                let at = slot(Area::Received, flow.receives_posted);
                 let list = [segment(at, 1000), segment(at + 1000, SLOT_BYTES - 1000)];
                 net.sides[1 - side].post_receive(QP, id, &list).unwrap();
                 flow.receives_posted += 1;

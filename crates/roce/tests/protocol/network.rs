@@ -107,7 +107,8 @@ impl Network {
             adapter.keys().add_region(KEY, 0, 0..MEMORY_BYTES, Access::all()).unwrap();
             let mut attributes = Attributes::default();
             attributes.route = Route::new(ADDRESSES[side], ADDRESSES[1 - side]);
-            (attributes.remote_qp, attributes.access) = (QP, Access::all());
+            attributes.remote_qp = QP;
+            attributes.access = Access::all();
             change(&mut attributes);
             connect(&mut adapter, config(QP, service, Receives::Own(SIZE)), &attributes);
             adapter
@@ -155,7 +156,8 @@ impl Network {
 
     /// Hands side 1 a packet that side 0's queue pair did not make.
     pub fn forge(&mut self, source: IpAddr, header: &Header, payload: &[u8]) {
-        let (route, mut batch) = (Route::new(source, ADDRESSES[1]), Batch::new(false));
+        let route = Route::new(source, ADDRESSES[1]);
+        let mut batch = Batch::new(false);
         batch.push(&route, header, payload);
         let bytes = batch.bursts().next().unwrap().bytes;
         self.sides[1].handle_packet(self.now, &route.envelope(0), bytes);

@@ -16,7 +16,8 @@ fn with_window() -> Network {
     net.sides[1].keys().add_window(WINDOW, 0).unwrap();
     let bind =
         Bind { key: WINDOW + 1, region: KEY, address: 64, len: 64, access: Access::REMOTE_WRITE };
-    let (bind, nothing) = (Operation::Bind(bind), Data::Segments(&[]));
+    let bind = Operation::Bind(bind);
+    let nothing = Data::Segments(&[]);
     net.sides[1].post_send(QP, 0, &bind, SendFlags::SIGNALLED, nothing).unwrap();
     net.settle();
     assert_eq!(net.outcomes(1), [(0, Ok(()))]);
@@ -77,7 +78,8 @@ fn a_fence_holds_a_write_back_until_the_read_before_it_is_done() {
 #[test]
 fn a_shared_queue_feeds_its_queue_pairs_and_reports_its_limit_once() {
     let mut net = Network::reliable();
-    let (receiver, shared) = (&mut net.sides[1], 3);
+    let receiver = &mut net.sides[1];
+    let shared = 3;
     let (_, attributes) = receiver.query(QP).unwrap();
     receiver.destroy(QP);
     receiver.create_shared(shared, 0, SIZE).unwrap();
@@ -138,7 +140,8 @@ fn a_datagram_needs_the_qkey_and_lands_after_its_ip_header() {
 #[test]
 fn each_attached_queue_pair_gets_a_multicast_datagram() {
     let mut net = Network::new(Service::Datagram, 1, |_| {});
-    let (group, receiver) = ("239.1.2.3".parse().unwrap(), &mut net.sides[1]);
+    let group = "239.1.2.3".parse().unwrap();
+    let receiver = &mut net.sides[1];
     for number in 2..5 {
         connect(
             receiver,

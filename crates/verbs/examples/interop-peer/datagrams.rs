@@ -7,7 +7,7 @@ use longbus_verbs::{
     GRH_BYTES, Opcode, QueuePair, Request, Transport,
 };
 
-use crate::{PATIENCE, Result, check, completions};
+use crate::{Result, TIMEOUT, check, completions};
 
 pub struct End {
     domain: Domain,
@@ -53,17 +53,18 @@ impl End {
 
     pub fn udaddy_client(mut self, server: SocketAddr) -> Result {
         let address =
-            self.domain.device().resolve_address(server, Transport::Ud, PATIENCE)?.wait()?;
-        let route = address.resolve_route(PATIENCE)?.wait()?;
-        self.send(&route.lookup(&self.domain, &[], PATIENCE)?.wait()?.destination)?;
+            self.domain.device().resolve_address(server, Transport::Ud, TIMEOUT)?.wait()?;
+        let route = address.resolve_route(TIMEOUT)?.wait()?;
+        self.send(&route.lookup(&self.domain, &[], TIMEOUT)?.wait()?.destination)?;
         self.receive().map(drop)
     }
 
     pub fn udaddy_server(mut self, port: u16) -> Result {
         let listener = self.domain.device().listen(port, Transport::Ud)?;
         println!("listening");
-        listener.get_request(PATIENCE).wait()?.answer(&self.pair, &[])?.wait()?;
-        let (first, mut header) = (self.receive()?, [0; GRH_BYTES]);
+        listener.get_request(TIMEOUT).wait()?.answer(&self.pair, &[])?.wait()?;
+        let first = self.receive()?;
+        let mut header = [0; GRH_BYTES];
         first.payload.read_at(0, &mut header);
         let address =
             self.domain.address_handle(&self.domain.device().reply_path(&first, &header)?)?;
@@ -72,8 +73,8 @@ impl End {
 
     pub fn mckey(mut self, group: SocketAddr, sends: bool) -> Result {
         let address =
-            self.domain.device().resolve_address(group, Transport::Ud, PATIENCE)?.wait()?;
-        let membership = address.join(&self.pair, PATIENCE)?.wait()?;
+            self.domain.device().resolve_address(group, Transport::Ud, TIMEOUT)?.wait()?;
+        let membership = address.join(&self.pair, TIMEOUT)?.wait()?;
         println!("listening");
         if sends { self.send(membership.destination()) } else { self.receive().map(drop) }
     }

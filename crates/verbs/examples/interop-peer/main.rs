@@ -22,7 +22,7 @@ use longbus_verbs::{Completion, CompletionQueue, Device, Domain, Gid, Options, P
 type Result<T = (), E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 
 /// Enough for a peer under emulation on a loaded machine.
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 /// The first PSN that we send: so close to the end that every run wraps around.
 const PSN: u32 = 0xff_fff8;
 
@@ -59,7 +59,7 @@ fn gid(bits: u128) -> Gid {
 /// Waits for completions, all of which must be successes.
 fn completions<P: Payload>(queue: &mut CompletionQueue<P>) -> Result<Vec<Completion<P>>> {
     let mut done = Vec::new();
-    queue.wait(&mut done, PATIENCE)?;
+    queue.wait(&mut done, TIMEOUT)?;
     done.iter().try_for_each(|done| done.status.clone())?;
     Ok(done)
 }
@@ -77,7 +77,9 @@ fn main() -> Result {
     let mut options = Options::default();
     options.provider = Some(Provider::Engine);
     let domain = Domain::new(&Device::open(local, &options)?)?;
-    let (size, count, is_server) = (size.parse()?, count.parse()?, server.ip() == local);
+    let size = size.parse()?;
+    let count = count.parse()?;
+    let is_server = server.ip() == local;
     let end = || datagrams::End::new(&domain, size, count);
     let run = || -> Result<Run> {
         let stream = if is_server {
@@ -85,7 +87,7 @@ fn main() -> Result {
         } else {
             TcpStream::connect(server)?
         };
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(TIMEOUT))?;
         stream.set_nodelay(true)?;
         Ok(Run { domain: domain.clone(), stream, is_server, size, count })
     };

@@ -17,7 +17,8 @@ const CACHE_LINE_BYTES: u32 = 64;
 type Queue = CompletionQueue<ExposedMemory>;
 
 pub fn run(run: &mut Run, test: &str) -> Result {
-    let (domain, device) = (run.domain.clone(), run.domain.device().clone());
+    let domain = run.domain.clone();
+    let device = run.domain.device().clone();
     let mut queue = Queue::new(&device, 4096)?;
     let builder = domain.queue_pair(Transport::Rc).access(Access::REMOTE);
     let pair = builder.receive(Size::exact(run.count)).build(&mut queue)?;
@@ -41,7 +42,9 @@ pub fn run(run: &mut Run, test: &str) -> Result {
     };
     let bits = octets.iter().fold(0, |bits, octet| bits << 8 | octet);
     let mut peer = device.peer(gid(bits), number.try_into()?)?;
-    (peer.send_psn, peer.receive_psn, peer.ack_timeout) = (PSN, psn.try_into()?, 18);
+    peer.send_psn = PSN;
+    peer.receive_psn = psn.try_into()?;
+    peer.ack_timeout = 18;
     pair.connect(&peer)?;
     let receives = if run.is_server && test == "send" { run.count } else { 0 };
     (0..receives).try_for_each(|_| pair.receive(&mut queue, 0, memory.clone()))?;
@@ -84,7 +87,8 @@ fn is_filled(bytes: &[u8]) -> bool {
 
 /// Sends the requests, and checks what they bring back.
 fn request(run: &Run, test: &str, pair: &QueuePair, queue: &mut Queue, to: RemoteSlice) -> Result {
-    let (mut posted, mut results) = (0, Vec::new());
+    let mut posted = 0;
+    let mut results = Vec::new();
     while results.len() < run.count {
         while posted < run.count.min(results.len() + DEPTH) {
             let local = run.domain.expose(Buffer::new(run.size)?, Access::LOCAL_WRITE)?;
@@ -108,8 +112,8 @@ fn request(run: &Run, test: &str, pair: &QueuePair, queue: &mut Queue, to: Remot
             let found: Vec<u64> = words(&results.concat()).collect();
             let steady = found.windows(2).all(|pair| pair[1] == pair[0].wrapping_add(3));
             check(steady, "an addition was lost or repeated")?;
-            let (local, last) =
-                (run.domain.expose(Buffer::new(8)?, Access::LOCAL_WRITE)?, found[run.count - 1]);
+            let local = run.domain.expose(Buffer::new(8)?, Access::LOCAL_WRITE)?;
+            let last = found[run.count - 1];
             for (compare, expected) in [(last.wrapping_add(3), last.wrapping_add(3)), (0, 77)] {
                 pair.post(queue, Request::compare_swap(local.clone(), to, compare, 77))?;
                 completions(queue)?;

@@ -18,7 +18,8 @@ pub fn run(run: &mut Run, test: &str) -> Result {
         "uc" => (Transport::Uc, 0),
         _ => (Transport::Ud, GRH_BYTES),
     };
-    let (domain, device) = (run.domain.clone(), run.domain.device().clone());
+    let domain = run.domain.clone();
+    let device = run.domain.device().clone();
     let mut queue = CompletionQueue::<Buffer>::new(&device, 4096)?;
     let pair = domain.queue_pair(transport).qkey(QKEY).build(&mut queue)?;
 
@@ -27,7 +28,9 @@ pub fn run(run: &mut Run, test: &str) -> Result {
     let &[_, number, psn, address] = &theirs[..] else { return Err("a strange greeting".into()) };
     run.stream.write_all(b"done\0")?;
     let mut peer = device.peer(gid(address), number.try_into()?)?;
-    (peer.send_psn, peer.receive_psn, peer.ack_timeout) = (PSN, psn.try_into()?, 18);
+    peer.send_psn = PSN;
+    peer.receive_psn = psn.try_into()?;
+    peer.ack_timeout = 18;
     let address = domain.address_handle(&peer.path)?;
     let destination = Destination { address, number: peer.number, qkey: QKEY };
     if transport != Transport::Ud {

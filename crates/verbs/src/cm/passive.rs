@@ -52,7 +52,8 @@ impl Listener {
 
     /// Completes with the next request. Dropping it, or its timeout, loses none.
     pub fn get_request(&self, timeout: Duration) -> Operation<ConnectionRequest> {
-        let (device, transport) = (self.device.clone(), self.transport);
+        let device = self.device.clone();
+        let transport = self.transport;
         Operation::new(self.id.clone(), timeout, move |event| {
             ConnectionRequest::new(event, &device, transport)
         })

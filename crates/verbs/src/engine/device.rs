@@ -53,7 +53,8 @@ pub fn open(address: IpAddr, options: &EngineOptions) -> Result<Arc<dyn provider
     }
     let mut engine = Engine::start(address, options)?;
     let engine = Arc::new_cyclic(|this| {
-        (engine.this, engine.listing) = (this.clone(), Some(Listing(address)));
+        engine.this = this.clone();
+        engine.listing = Some(Listing(address));
         engine
     });
     open.push((address, Arc::downgrade(&engine)));
@@ -102,11 +103,13 @@ impl Engine {
         let local = Local { address, interface: interface.index };
         let claim = local.claim()?;
         let (mut links, neighbours) = open_links(local, options)?;
-        let (subscribers, strays) = (Arc::<Subscribers>::default(), Arc::new(Strays::new()?));
+        let subscribers = Arc::<Subscribers>::default();
+        let strays = Arc::new(Strays::new()?);
         let control_link = links.remove(0);
         let mut lanes = Vec::new();
         for (index, link) in links.into_iter().enumerate() {
-            let (place, sink) = ((index, options.lanes), Sink::new(Arc::clone(&subscribers)));
+            let place = (index, options.lanes);
+            let sink = Sink::new(Arc::clone(&subscribers));
             lanes.push(Arc::new(Lane::new(place, options.progress, link, sink, strays.clone())?));
         }
         let guid = u64::from(random()?) << 32 | u64::from(random()?);
@@ -165,7 +168,8 @@ impl Engine {
 
     /// The way along a path, which stays resolved while the hold lives.
     pub fn route(&self, path: &Path) -> Result<(Route, Option<Hold>)> {
-        let (local, destination) = (self.control.local, path.gid.to_ip());
+        let local = self.control.local;
+        let destination = path.gid.to_ip();
         let source = lock(&self.addresses).get(usize::from(path.source_index)).copied();
         let source = match source.ok_or(Error::Invalid("the port has no such GID index"))? {
             source if source.is_ipv4() != destination.is_ipv4() => return Err(Error::Route),
@@ -175,7 +179,8 @@ impl Engine {
             source => source,
         };
         let mut route = Route::new(source, destination);
-        (route.traffic_class, route.hop_limit) = (path.traffic_class, path.hop_limit);
+        route.traffic_class = path.traffic_class;
+        route.hop_limit = path.hop_limit;
         let hold = self.neighbours.as_ref().map(|neighbours| neighbours.hold(destination));
         Ok((route, hold))
     }

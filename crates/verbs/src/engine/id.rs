@@ -129,7 +129,8 @@ impl Id {
         };
         let id = Self::new(Arc::clone(&self.engine), ends.to, self.transport, mailbox)?;
         let mut state = lock(&id.state);
-        (state.remote, state.exchange) = (Some(ends.from), Some(exchange));
+        state.remote = Some(ends.from);
+        state.exchange = Some(exchange);
         state.path = request.map_or(state.path, |(_, path)| path);
         drop(state);
         let parameters = match request {
@@ -200,14 +201,16 @@ impl provider::Id for Id {
 
     fn listen(&self, backlog: usize) -> Result<()> {
         let port = self.port.ok_or(Error::Invalid("a request cannot listen"))?;
-        let (address, mailbox) = (self.state().local.ip(), Arc::clone(&self.mailbox));
+        let address = self.state().local.ip();
+        let mailbox = Arc::clone(&self.mailbox);
         let listener = Some(Listener { address, backlog: backlog.max(1), mailbox });
         self.engine.control.with(|it| it.ports.insert((self.transport, port), listener));
         Ok(())
     }
 
     fn resolve_address(&self, to: SocketAddr, _: Duration) -> Result<()> {
-        let (peer, mut state) = (to.ip().to_canonical(), lock(&self.state));
+        let peer = to.ip().to_canonical();
+        let mut state = lock(&self.state);
         let route = self.engine.control.local.route(peer).ok();
         let route = route
             .filter(|(source, _)| source.is_ipv4() == peer.is_ipv4() && !peer.is_unspecified());
@@ -230,14 +233,18 @@ impl provider::Id for Id {
     }
 
     fn connect(&self, offer: &Offer<'_>) -> Result<()> {
-        let (to, terms, mut state) = (self.remote()?, self.terms(offer), lock(&self.state));
+        let to = self.remote()?;
+        let terms = self.terms(offer);
+        let mut state = lock(&self.state);
         if state.exchange.is_some() || state.path.mtu == 0 {
             return Err(Error::Invalid("an id connects once, after its route is resolved"));
         }
         state.path.retry_count = offer.parameters.retry_count;
-        let (ends, private) = (cm::Ends { from: state.local, to }, &offer.parameters.private_data);
+        let ends = cm::Ends { from: state.local, to };
+        let private = &offer.parameters.private_data;
         let begun = self.engine.control.with(|connections| {
-            let (manager, now) = (&mut connections.manager, Instant::now());
+            let manager = &mut connections.manager;
+            let now = Instant::now();
             let id = match self.transport {
                 Transport::Ud => manager.look_up(now, ends, private)?,
                 _ => manager.connect(now, ends, terms, state.path, private)?,
@@ -270,7 +277,8 @@ impl provider::Id for Id {
     }
 
     fn accept(&self, offer: &Offer<'_>) -> Result<()> {
-        let (terms, private) = (self.terms(offer), &offer.parameters.private_data);
+        let terms = self.terms(offer);
+        let private = &offer.parameters.private_data;
         self.manage(|manager, id| match self.transport {
             Transport::Ud => manager.answer(id, offer.number, DATAGRAM_QKEY, private),
             _ => manager.accept(Instant::now(), id, terms, private),
@@ -290,7 +298,9 @@ impl provider::Id for Id {
         if !group.is_multicast() || group.is_ipv4() != self.state().local.is_ipv4() {
             return self.finish(Err(Error::Address));
         }
-        let (number, qkey, private_data) = (MULTICAST_QP, DATAGRAM_QKEY, Vec::new());
+        let number = MULTICAST_QP;
+        let qkey = DATAGRAM_QKEY;
+        let private_data = Vec::new();
         self.finish(self.path_to(group).map(|path| IdEvent::Datagram {
             path,
             number,

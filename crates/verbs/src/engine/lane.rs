@@ -149,12 +149,12 @@ impl Lane {
         if let Thread::Watching(alarm) = core.thread
             && earliest(alarm, core.deadline()) != alarm
         {
-            self.rouse(&mut core);
+            self.wake_thread(&mut core);
         }
         result
     }
 
-    fn rouse(&self, core: &mut Core) {
+    fn wake_thread(&self, core: &mut Core) {
         core.thread = Thread::StandingBy;
         self.wake.raise();
     }
@@ -205,7 +205,7 @@ impl Lane {
                 && polls >= SPINNING_POLLS
                 && matches!(core.thread, Thread::Watching(_))
             {
-                self.rouse(core);
+                self.wake_thread(core);
             }
             let taken = core.adapter.host().ring(ring).take(into);
             // A caller that is given work will soon post or poll again, and an ACK can ride on that.

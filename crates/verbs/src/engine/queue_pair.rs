@@ -58,7 +58,8 @@ impl QueuePair {
         let source = shared.map_or(own, |shared| roce::Receives::Shared(shared.number));
         let mut config = roce::Config::new(0, service, queues::size(setup.send), source);
         config.domain = domain;
-        (config.send_completions, config.receive_completions) = (sends.ring, receives.ring);
+        config.send_completions = sends.ring;
+        config.receive_completions = receives.ring;
         // A random number keeps out packets meant for an earlier queue pair or an earlier process.
         loop {
             config.number = random()? & MASK_24;
@@ -72,7 +73,8 @@ impl QueuePair {
         }
         lane.with(|core| core.link.claim(config.number));
         let (peer, groups) = Default::default();
-        let (number, transport) = (config.number, setup.transport);
+        let number = config.number;
+        let transport = setup.transport;
         Ok(Self { engine, lane, number, transport, peer, groups })
     }
 
@@ -130,7 +132,8 @@ impl provider::QueuePair for QueuePair {
         let mtu = self.engine.control.interface().mtu;
         self.modify(if self.transport == Transport::Ud { &states } else { &states[..1] }, |to| {
             to.access = roce::Access::from_bits_truncate(access.bits());
-            (to.qkey, to.mtu) = (qkey, 128 << mtu as u8);
+            to.qkey = qkey;
+            to.mtu = 128 << mtu as u8;
         })
     }
 
@@ -141,12 +144,17 @@ impl provider::QueuePair for QueuePair {
         let (route, hold) = self.engine.route(&peer.path)?;
         let backlog = u32::try_from(self.lane.backlog_bytes).unwrap_or(u32::MAX);
         self.modify(&[roce::State::ReadyToReceive, roce::State::ReadyToSend], |to| {
-            (to.route, to.remote_qp, to.mtu) = (route, peer.number, 128 << peer.mtu as u8);
-            (to.send_psn, to.receive_psn) = (peer.send_psn, peer.receive_psn);
+            to.route = route;
+            to.remote_qp = peer.number;
+            to.mtu = 128 << peer.mtu as u8;
+            to.send_psn = peer.send_psn;
+            to.receive_psn = peer.receive_psn;
             to.responder_resources = peer.responder_resources;
             to.initiator_depth = peer.initiator_depth;
-            (to.ack_timeout, to.retry_count) = (peer.ack_timeout, peer.retry_count);
-            (to.not_ready_timer, to.not_ready_retry_count) = (peer.rnr_timer, peer.rnr_retry_count);
+            to.ack_timeout = peer.ack_timeout;
+            to.retry_count = peer.retry_count;
+            to.not_ready_timer = peer.rnr_timer;
+            to.not_ready_retry_count = peer.rnr_retry_count;
             to.window_bytes = backlog.min(MAX_WINDOW_BYTES);
         })?;
         *lock(&self.peer) = Some((*peer, hold));
@@ -165,7 +173,8 @@ impl provider::QueuePair for QueuePair {
     }
 
     fn set_attached(&self, group: Gid, _lid: u16, attached: bool) -> Result<()> {
-        let (group, mut groups) = (group.to_ip(), lock(&self.groups));
+        let group = group.to_ip();
+        let mut groups = lock(&self.groups);
         if attached == groups.contains(&group) {
             return Ok(());
         }
@@ -222,7 +231,8 @@ impl provider::QueuePair for QueuePair {
 unsafe fn gather<'a>(pieces: &[Piece], bytes: &'a mut Vec<u8>) -> Result<&'a [u8], Refusal> {
     bytes.clear();
     for piece in pieces {
-        let (start, len) = (bytes.len(), piece.len as usize);
+        let start = bytes.len();
+        let len = piece.len as usize;
         if len > bytes.capacity() - start {
             return Err(Refusal::TooLarge);
         }

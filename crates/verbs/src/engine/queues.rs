@@ -34,7 +34,8 @@ fn watch(either: &OwnedFd, fd: impl AsFd) -> rustix::io::Result<()> {
 
 impl CompletionQueue {
     pub fn new(lane: Arc<Lane>, capacity: usize) -> Result<Self> {
-        let (handle, signal) = (next_handle() as usize, Arc::new(Signal::new()?));
+        let handle = next_handle() as usize;
+        let signal = Arc::new(Signal::new()?);
         let combine = || {
             let either = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             watch(&either, &signal).map(|()| either)

@@ -172,7 +172,8 @@ fn attach_steering(socket: &OwnedFd, lanes: u32) -> Result<()> {
 }
 
 fn set_option<T>(socket: &impl AsFd, level: c_int, name: c_int, value: &T) -> Result<()> {
-    let (fd, value) = (socket.as_fd().as_raw_fd(), std::ptr::from_ref(value).cast());
+    let fd = socket.as_fd().as_raw_fd();
+    let value = std::ptr::from_ref(value).cast();
     let len = libc::socklen_t::try_from(size_of::<T>()).expect("a small option");
     // SAFETY: `value` is readable for `len` bytes, and the kernel checks any pointer in it.
     match unsafe { libc::setsockopt(fd, level, name, value, len) } {

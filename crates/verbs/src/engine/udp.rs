@@ -54,7 +54,8 @@ impl Controls {
         std::iter::from_fn(move || {
             let (&length, header) = rest.split_first_chunk()?;
             let (&level, header) = header.split_first_chunk()?;
-            let (length, &kind) = (usize::from_ne_bytes(length), header.first_chunk()?);
+            let length = usize::from_ne_bytes(length);
+            let &kind = header.first_chunk()?;
             let data = rest.get(Self::HEADER..length)?;
             rest = rest.get(length.next_multiple_of(size_of::<usize>())..).unwrap_or_default();
             Some((c_int::from_ne_bytes(level), c_int::from_ne_bytes(kind), data))
@@ -90,11 +91,13 @@ impl Messages {
     /// Points a header at its parts.
     #[inline]
     fn link(&mut self, place: usize, data: *mut [u8], controls_len: usize) {
-        let (header, parts) = (&mut self.headers[place].msg_hdr, &mut self.parts[place]);
+        let header = &mut self.headers[place].msg_hdr;
+        let parts = &mut self.parts[place];
         parts.vector = libc::iovec { iov_base: data.cast(), iov_len: data.len() };
         header.msg_name = (&raw mut parts.name).cast();
         header.msg_namelen = size_of::<Name>().try_into().expect("a small address");
-        (header.msg_iov, header.msg_iovlen) = (&raw mut parts.vector, 1);
+        header.msg_iov = &raw mut parts.vector;
+        header.msg_iovlen = 1;
         header.msg_control = (&raw mut parts.controls).cast();
         header.msg_controllen = controls_len;
     }
@@ -214,7 +217,8 @@ impl Udp {
     /// What is known of the headers of a received datagram, and the length of its packets.
     #[inline]
     fn envelope(&self, place: usize) -> (Envelope, usize) {
-        let (header, parts) = (&self.incoming.headers[place], &self.incoming.parts[place]);
+        let header = &self.incoming.headers[place];
+        let parts = &self.incoming.parts[place];
         let (source, source_port) = decode(&parts.name, self.local.address);
         let destination = self.local.address;
         let mut envelope = Route::new(source, destination).envelope(0);
@@ -261,7 +265,8 @@ impl Link for Udp {
     }
 
     fn receive(&mut self, deliver: &mut dyn FnMut(&Envelope, &[u8])) -> bool {
-        let (fd, headers) = (self.socket.as_raw_fd(), self.incoming.headers.as_mut_ptr());
+        let fd = self.socket.as_raw_fd();
+        let headers = self.incoming.headers.as_mut_ptr();
         let wanted = self.wanted.try_into().expect("few slots");
         // SAFETY: `offer` pointed each header at its parts and at a slot, none of them borrowed.
         let count = unsafe { libc::recvmmsg(fd, headers, wanted, 0, ptr::null_mut()) };

@@ -126,7 +126,8 @@ impl Device {
     fn gid(&self, port: u8, index: u8) -> Option<GidEntry> {
         let Context { verbs, raw, .. } = &*self.context;
         let mut entry = ffi::ibv_gid_entry::zeroed();
-        let (port, size) = (port.into(), size_of_val(&entry));
+        let port = port.into();
+        let size = size_of_val(&entry);
         // SAFETY: the context is live, and `entry` has the C layout and the size given.
         let result = unsafe {
             (verbs._ibv_query_gid_ex)(

@@ -25,7 +25,8 @@ pub(super) struct Context {
 
 impl Context {
     pub(super) fn new(verbs: &'static Verbs, raw: Handle<ffi::ibv_context>) -> Result<Self> {
-        let (subscribers, stop) = (Subscribers::default(), Doorbell::new()?);
+        let subscribers = Subscribers::default();
+        let stop = Doorbell::new()?;
         // SAFETY: the descriptor is open for as long as the context.
         let device = unsafe { BorrowedFd::borrow_raw(raw.fields().cmd_fd) };
         let removal = Removal::watch(device).map_err(Error::system("watching for removal"))?;
@@ -75,7 +76,8 @@ impl Context {
     unsafe fn translate(&self, event: &ffi::ibv_async_event) -> Option<(Subject, Event)> {
         // SAFETY: the union is all pointers and a number, and started as zeros.
         let cq = unsafe { event.element.cq };
-        let (qp, srq) = (cq.cast::<ffi::ibv_qp>(), cq.cast::<ffi::ibv_srq>());
+        let qp = cq.cast::<ffi::ibv_qp>();
+        let srq = cq.cast::<ffi::ibv_srq>();
         let port = |make: fn(u8) -> Event| {
             // SAFETY: as above.
             let number = u8::try_from(unsafe { event.element.port_num }).ok()?;

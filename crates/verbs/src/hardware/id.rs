@@ -81,7 +81,8 @@ fn c_offer(offer: &Offer<'_>) -> ffi::rdma_conn_param {
 impl Id {
     pub(super) fn bind(local: SocketAddr, transport: Transport) -> Result<Self> {
         let manager = ffi::manager()?;
-        let (channel, datagrams) = (channel(manager)?, transport == Transport::Ud);
+        let channel = channel(manager)?;
+        let datagrams = transport == Transport::Ud;
         let space = if datagrams { ffi::RDMA_PS_UDP } else { ffi::RDMA_PS_TCP };
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live, and `raw` is a place for the result.
@@ -113,7 +114,8 @@ impl Id {
     }
 
     fn settings_for(&self, state: u32) -> Result<ffi::ibv_qp_attr> {
-        let (mut attr, mut mask) = (ffi::ibv_qp_attr { qp_state: state, ..Plain::zeroed() }, 0);
+        let mut attr = ffi::ibv_qp_attr { qp_state: state, ..Plain::zeroed() };
+        let mut mask = 0;
         // SAFETY: the id is live, and `attr` has the C layout.
         let call =
             |id| unsafe { (self.manager.rdma_init_qp_attr)(id, &raw mut attr, &raw mut mask) };
@@ -173,7 +175,8 @@ impl Id {
                 // SAFETY: an id for datagrams has this variant.
                 let ffi::rdma_ud_param { ah_attr, qp_num: number, qkey, .. } =
                     unsafe { event.param.ud };
-                let (path, private_data) = ((&ah_attr).into(), offer.private_data);
+                let path = (&ah_attr).into();
+                let private_data = offer.private_data;
                 return Some(IdEvent::Datagram { path, number, qkey, private_data });
             }
             (ffi::RDMA_CM_EVENT_ESTABLISHED, _) => return Some(IdEvent::Established),
@@ -222,7 +225,8 @@ impl provider::Id for Id {
     }
 
     fn set_traffic_class(&self, mut class: u8) -> Result<()> {
-        let (level, name) = (ffi::RDMA_OPTION_ID, ffi::RDMA_OPTION_ID_TOS);
+        let level = ffi::RDMA_OPTION_ID;
+        let name = ffi::RDMA_OPTION_ID_TOS;
         // SAFETY: the id is live, and the option is one byte.
         let call =
             |id| unsafe { (self.manager.rdma_set_option)(id, level, name, &raw mut class, 1) };
@@ -236,8 +240,9 @@ impl provider::Id for Id {
     }
 
     fn resolve_address(&self, to: SocketAddr, timeout: Duration) -> Result<()> {
-        let (resolve, from, to) =
-            (self.manager.rdma_resolve_addr, self.local_address().into(), to.into());
+        let resolve = self.manager.rdma_resolve_addr;
+        let from = self.local_address().into();
+        let to = to.into();
         // SAFETY: the id is live, and both addresses are valid.
         let call = |id| unsafe { resolve(id, pointer(&from), pointer(&to), milliseconds(timeout)) };
         self.call("rdma_resolve_addr", call).map_err(|_| Error::Address)
@@ -288,7 +293,8 @@ impl provider::Id for Id {
     }
 
     fn join(&self, group: IpAddr) -> Result<()> {
-        let (join, group) = (self.manager.rdma_join_multicast, SocketAddr::new(group, 0).into());
+        let join = self.manager.rdma_join_multicast;
+        let group = SocketAddr::new(group, 0).into();
         // SAFETY: the id is live, and the address is valid.
         self.call("rdma_join_multicast", |id| unsafe {
             join(id, pointer(&group), ptr::null_mut())

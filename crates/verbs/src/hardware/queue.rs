@@ -77,7 +77,8 @@ impl CompletionQueue {
         vector: u32,
         soft_roce: bool,
     ) -> Result<Self> {
-        let (verbs, device) = (context.verbs, context.raw.get());
+        let verbs = context.verbs;
+        let device = context.raw.get();
         // SAFETY: the context is live.
         let channel = unsafe { (verbs.ibv_create_comp_channel)(device) };
         let channel =
@@ -114,8 +115,8 @@ impl provider::CompletionQueue for CompletionQueue {
         if self.raw.context.load(Ordering::Acquire) {
             return Err(Error::Overrun);
         }
-        let (poll, room) =
-            (self.ops.poll_cq.ok_or(MISSING_CALL)?, narrow(into.len()).cast_signed());
+        let poll = self.ops.poll_cq.ok_or(MISSING_CALL)?;
+        let room = narrow(into.len()).cast_signed();
         // SAFETY: the queue is live, and `into` is `room` structures of the C layout.
         let count = unsafe { poll(self.raw.get(), room, into.as_mut_ptr()) };
         let Ok(count) = usize::try_from(count) else {
@@ -134,8 +135,10 @@ impl provider::CompletionQueue for CompletionQueue {
     }
 
     fn arm(&self, filter: Filter) -> Result<()> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        let (get, channel) = (self.verbs.ibv_get_cq_event, self.channel.get());
+        let mut queue = ptr::null_mut();
+        let mut context = ptr::null_mut();
+        let get = self.verbs.ibv_get_cq_event;
+        let channel = self.channel.get();
         // SAFETY: the channel is live and does not block, and both results have a place.
         while unsafe { get(channel, &raw mut queue, &raw mut context) } == 0 {
             // SAFETY: the event was this queue's: it is the channel's only one.
@@ -161,7 +164,8 @@ pub(super) struct SharedQueue {
 
 impl SharedQueue {
     pub(super) fn new(domain: &Domain, size: Capacity, context: u64) -> Result<Self> {
-        let (verbs, context) = (domain.verbs, Arc::new(context));
+        let verbs = domain.verbs;
+        let context = Arc::new(context);
         let attr = ffi::ibv_srq_attr {
             max_wr: narrow(size.depth),
             max_sge: narrow(size.pieces),
@@ -183,7 +187,8 @@ impl provider::SharedQueue for SharedQueue {
 
     fn set_limit(&self, limit: usize) -> Result<()> {
         let mut attr = ffi::ibv_srq_attr { srq_limit: narrow(limit), ..Plain::zeroed() };
-        let (modify, mask) = (self.verbs.ibv_modify_srq, ffi::IBV_SRQ_LIMIT);
+        let modify = self.verbs.ibv_modify_srq;
+        let mask = ffi::IBV_SRQ_LIMIT;
         // SAFETY: the queue is live, and `attr` has the C layout.
         check("ibv_modify_srq", unsafe { modify(self.raw.get(), &raw mut attr, mask) })
     }
@@ -208,7 +213,8 @@ pub(super) struct QueuePair {
 
 impl QueuePair {
     pub(super) fn new(domain: &Domain, setup: &Setup<'_>) -> Result<Self> {
-        let (verbs, drained) = (domain.verbs, Arc::new(AtomicBool::new(false)));
+        let verbs = domain.verbs;
+        let drained = Arc::new(AtomicBool::new(false));
         let mut attr = ffi::ibv_qp_init_attr {
             qp_context: drained.as_ptr().cast(),
             send_cq: ptr::with_exposed_provenance_mut(setup.send_completions.handle()),
@@ -238,8 +244,8 @@ impl QueuePair {
     }
 
     fn enter(&self, state: u32, attr: ffi::ibv_qp_attr, mask: u32) -> Result<()> {
-        let (mut attr, mask) =
-            (ffi::ibv_qp_attr { qp_state: state, ..attr }, mask | ffi::IBV_QP_STATE);
+        let mut attr = ffi::ibv_qp_attr { qp_state: state, ..attr };
+        let mask = mask | ffi::IBV_QP_STATE;
         // SAFETY: the queue pair is live, and `attr` has the C layout.
         check("ibv_modify_qp", unsafe {
             (self.verbs.ibv_modify_qp)(self.raw.get(), &raw mut attr, mask)
@@ -274,8 +280,10 @@ impl provider::QueuePair for QueuePair {
     }
 
     fn query(&self) -> Result<QueuePairAttributes> {
-        let (mut attr, mut setup) = (ffi::ibv_qp_attr::zeroed(), ffi::ibv_qp_init_attr::zeroed());
-        let (query, (receive, send)) = (self.verbs.ibv_query_qp, self.peer_masks());
+        let mut attr = ffi::ibv_qp_attr::zeroed();
+        let mut setup = ffi::ibv_qp_init_attr::zeroed();
+        let query = self.verbs.ibv_query_qp;
+        let (receive, send) = self.peer_masks();
         let mask = ffi::IBV_QP_STATE | ffi::IBV_QP_ACCESS_FLAGS | ffi::IBV_QP_QKEY | receive | send;
         // SAFETY: the queue pair is live, and both results have the C layout.
         check("ibv_query_qp", unsafe {
@@ -431,8 +439,8 @@ fn send_request(
     pieces: &[Piece],
     next: *mut ffi::ibv_send_wr,
 ) -> ffi::ibv_send_wr {
-    let (list, immediate) =
-        (&pieces[request.pieces.clone()], request.flags.contains(SendFlags::IMMEDIATE));
+    let list = &pieces[request.pieces.clone()];
+    let immediate = request.flags.contains(SendFlags::IMMEDIATE);
     let mut work = ffi::ibv_send_wr {
         wr_id: request.id,
         next,

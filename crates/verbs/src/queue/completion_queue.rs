@@ -86,7 +86,8 @@ impl<P: Payload> CompletionQueue<P> {
         if !(1..=device.attributes().max_completions).contains(&entries) {
             return Err(Error::Invalid("the device has no completion queue of that size"));
         }
-        let (raw, device) = (device.raw.create_completion_queue(entries)?, device.clone());
+        let raw = device.raw.create_completion_queue(entries)?;
+        let device = device.clone();
         Ok(Self {
             core: Arc::new(Core { raw, device, mailbox: Mutex::default(), has_mail: false.into() }),
             ledgers: Vec::new(),
@@ -263,21 +264,21 @@ impl<P: Payload> CompletionQueue<P> {
 
     #[cold]
     fn act_on_mail(&mut self) {
-        let mut letters = mem::take(&mut self.postponed);
+        let mut messages = mem::take(&mut self.postponed);
         {
             let mut mailbox = lock(&self.core.mailbox);
-            letters.append(&mut mailbox);
+            messages.append(&mut mailbox);
             self.core.has_mail.store(false, Ordering::Release);
         }
-        letters.retain(|&mail| match mail {
+        messages.retain(|&mail| match mail {
             Mail::Reset(number) => {
                 self.give_back(number, true);
                 false
             }
-            Mail::Dropped(number) => !self.bury(number),
-            Mail::SharedDropped(index) => !self.bury_shared(index),
+            Mail::Dropped(number) => !self.remove_member(number),
+            Mail::SharedDropped(index) => !self.remove_shared(index),
         });
-        self.postponed = letters;
+        self.postponed = messages;
     }
 
     /// Empties the ledgers of a queue pair after its reset, or after that failed.
@@ -295,7 +296,7 @@ impl<P: Payload> CompletionQueue<P> {
         }
     }
 
-    fn bury(&mut self, number: u32) -> bool {
+    fn remove_member(&mut self, number: u32) -> bool {
         let Ok(at) = self.find(number) else { return true };
         if !self.members[at].pair.raw.is_drained() {
             return false;
@@ -312,7 +313,7 @@ impl<P: Payload> CompletionQueue<P> {
         true
     }
 
-    fn bury_shared(&mut self, index: usize) -> bool {
+    fn remove_shared(&mut self, index: usize) -> bool {
         let unused = self.members.iter().all(|member| member.shared != Some(index));
         if unused
             && let Ledger::Receive(mut ledger) =

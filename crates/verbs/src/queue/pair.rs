@@ -177,7 +177,8 @@ impl<'a> QueuePairBuilder<'a> {
         max_bytes: usize,
         completions: &mut CompletionQueue<P>,
     ) -> usize {
-        let (control, size) = (pair.control.clone(), pair.capacity[SENDS]);
+        let control = pair.control.clone();
+        let size = pair.capacity[SENDS];
         pair.sends = completions.add_ledger(|index| {
             Ledger::Send(Box::new(SendLedger::new(
                 control,
@@ -197,7 +198,8 @@ impl<'a> QueuePairBuilder<'a> {
     ) -> Member {
         let shared = self.shared.map(|shared| shared.ledger);
         if shared.is_none() {
-            let (source, size) = (Source::Own(pair.control.clone()), pair.capacity[RECEIVES]);
+            let source = Source::Own(pair.control.clone());
+            let size = pair.capacity[RECEIVES];
             pair.receives = Some(completions.add_ledger(|index| {
                 let ledger = ReceiveLedger::new(source, index, self.domain, self.context, size);
                 Ledger::Receive(Box::new(ledger))

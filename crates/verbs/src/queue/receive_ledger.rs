@@ -74,7 +74,8 @@ impl<P> ReceiveLedger<P> {
         let Some(&at) = self.free.last() else {
             return Err(Refused { error: Error::QueueFull, payload });
         };
-        let (slot, first) = (&mut self.slots[at], self.pieces.len());
+        let slot = &mut self.slots[at];
+        let first = self.pieces.len();
         let memory = slot.payload.insert(payload).memory();
         let error = match memory.gather(None, Use::Write, &mut self.keys, &mut self.pieces) {
             Ok(_) if self.pieces.len() - first > self.max_pieces => {
@@ -83,7 +84,8 @@ impl<P> ReceiveLedger<P> {
             Ok(_) => {
                 self.free.pop();
                 self.serial += 1;
-                (slot.id, slot.serial) = (id, self.serial);
+                slot.id = id;
+                slot.serial = self.serial;
                 let pieces = first..self.pieces.len();
                 self.staged.push(ReceiveRequest { id: work_id(self.index, at), pieces });
                 self.mark_staged(true);
@@ -100,7 +102,8 @@ impl<P> ReceiveLedger<P> {
         if self.staged.is_empty() {
             return;
         }
-        let (staged, pieces) = (&self.staged, &self.pieces);
+        let staged = &self.staged;
+        let pieces = &self.pieces;
         let posted = match &self.source {
             // SAFETY: the pieces belong to payloads that stay untouched in their slots until they
             // complete or the queue pair has been reset.

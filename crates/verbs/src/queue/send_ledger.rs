@@ -113,7 +113,8 @@ impl<P> SendLedger<P> {
             Err(error) => return Err(Refused { error, payload }),
         };
         // Inline bytes may lie in the payload itself, so it goes to its slot before it is asked.
-        let (first, marks) = (self.at(self.used), (self.staged.len(), self.pieces.len()));
+        let first = self.at(self.used);
+        let marks = (self.staged.len(), self.pieces.len());
         let memory = self.slots[first].payload.insert(payload).memory();
         self.unsplit.clear();
         let built = memory
@@ -185,7 +186,8 @@ impl<P> SendLedger<P> {
                 ));
             }
             _ => {
-                let (target, first) = (self.target(work, len)?, self.pieces.len());
+                let target = self.target(work, len)?;
+                let first = self.pieces.len();
                 self.pieces.extend_from_slice(&self.unsplit);
                 self.push(work, first, target);
             }
@@ -226,8 +228,8 @@ impl<P> SendLedger<P> {
                 window.rebind(memory, part.ok_or(Error::WindowBind)?);
                 self.named.extend([window.owned.clone() as _, memory.registered.clone() as _]);
                 let RemoteSlice { address, len, key } = window.remote();
-                let (window, registration) =
-                    (window.owned.raw.handle(), memory.registered.raw.handle());
+                let window = window.owned.raw.handle();
+                let registration = memory.registered.raw.handle();
                 Ok(Target::Bind {
                     window,
                     registration,
@@ -252,7 +254,8 @@ impl<P> SendLedger<P> {
             if work.opcode == Opcode::Read { self.max_read_pieces } else { self.size.pieces };
         let mut slices = slices.iter().copied();
         let mut remote = slices.next().unwrap_or_default();
-        let (mut next, mut left) = (0, len);
+        let mut next = 0;
+        let mut left = len;
         loop {
             while remote.len == 0 && left > 0 {
                 remote = slices.next().ok_or(Error::LocalLength)?;
@@ -293,7 +296,8 @@ impl<P> SendLedger<P> {
     #[inline]
     fn commit(&mut self, work: &Work<'_>, len: usize, from: usize) {
         let count = self.staged.len() - from;
-        let (first, last) = (self.at(self.used), self.at(self.used + count - 1));
+        let first = self.at(self.used);
+        let last = self.at(self.used + count - 1);
         for entry in 0..count {
             self.staged[from + entry].id = work_id(self.index, self.at(self.used + entry));
         }
@@ -301,7 +305,9 @@ impl<P> SendLedger<P> {
             self.slots.swap(first, last);
         }
         let slot = &mut self.slots[last];
-        (slot.id, slot.len, slot.opcode) = (work.id, len, work.opcode);
+        slot.id = work.id;
+        slot.len = len;
+        slot.opcode = work.opcode;
         slot.address = work.destination.map(|to| to.address.clone());
         self.used += count;
         self.unsignalled += count;
@@ -354,14 +360,16 @@ impl<P> SendLedger<P> {
             self.failure.get_or_insert((Error::Flushed, 0));
             self.release(into);
         }
-        (self.unsignalled, self.failure) = (0, None);
+        self.unsignalled = 0;
+        self.failure = None;
         self.unstage();
     }
 
     /// For when the provider may still use the payloads.
     pub(super) fn leak(&mut self) {
         mem::forget(mem::take(&mut self.slots));
-        (self.oldest, self.used) = (0, 0);
+        self.oldest = 0;
+        self.used = 0;
         self.unstage();
     }
 
@@ -374,7 +382,10 @@ impl<P> SendLedger<P> {
                 Completion::new(payload, self.pair.context, slot.id, slot.opcode, Ok(()));
             match self.failure.take() {
                 None => done.len = slot.len,
-                Some((error, code)) => (done.status, done.vendor_code) = (Err(error), code),
+                Some((error, code)) => {
+                    done.status = Err(error);
+                    done.vendor_code = code;
+                }
             }
             into.push(done);
         }

@@ -38,7 +38,8 @@ fn ask(near: &End, to: SocketAddr, parameters: &Parameters) -> Operation<Connect
 
 /// A client's end, a server's, and the server's listener.
 fn listening() -> (End, End, Listener) {
-    let (near, far) = (End::new(Transport::Rc), End::new(Transport::Rc));
+    let near = End::new(Transport::Rc);
+    let far = End::new(Transport::Rc);
     let listener = far.side.domain.device().listen(0, Transport::Rc).unwrap();
     (near, far, listener)
 }
@@ -53,10 +54,15 @@ fn established(asks: &Parameters, grants: &Parameters) -> [(End, Connection); 2]
 
 #[test]
 fn parameters_reach_the_peer_and_the_queue_pairs() {
-    let (mut asks, mut grants) = (offer(&pattern(56)), offer(&pattern(196)));
-    (asks.responder_resources, asks.initiator_depth, asks.retry_count, asks.rnr_retry_count) =
-        (2, 9, 5, 4);
-    (grants.responder_resources, grants.retry_count, grants.rnr_retry_count) = (4, 1, 6);
+    let mut asks = offer(&pattern(56));
+    let mut grants = offer(&pattern(196));
+    asks.responder_resources = 2;
+    asks.initiator_depth = 9;
+    asks.retry_count = 5;
+    asks.rnr_retry_count = 4;
+    grants.responder_resources = 4;
+    grants.retry_count = 1;
+    grants.rnr_retry_count = 6;
     let [(near, client), (far, server)] = established(&asks, &grants);
     assert_eq!(server.parameters().private_data, pattern(56));
     assert_eq!(client.parameters().private_data, pattern(196));
@@ -78,11 +84,13 @@ fn the_path_mtu_follows_the_link_and_every_size_arrives_intact() {
         assert_eq!(end.pair.query().unwrap().peer.unwrap().mtu.bytes(), expected_mtu());
     }
     for len in [0, 1, 1023, 1024, 1025, 4095, 4096, 4097, 65537] {
-        let (data, memory) = (pattern(len), far.side.expose(&vec![0; len + 1], Access::REMOTE));
+        let data = pattern(len);
+        let memory = far.side.expose(&vec![0; len + 1], Access::REMOTE);
         let guarded = [&data[..], &[0]].concat();
         far.receive(0, len + 1);
         near.send(&data, SendFlags::empty());
-        let (buffer, got) = (near.side.done().payload, far.side.done());
+        let buffer = near.side.done().payload;
+        let got = far.side.done();
         assert!(got.len == len && *got.payload == guarded, "send of {len}");
         assert_eq!(near.run(Request::write(buffer, memory.remote())).status, Ok(()));
         assert!(contents(&memory) == guarded, "write of {len}");
@@ -141,7 +149,8 @@ fn a_rejection_carries_its_reason_and_private_data() {
 #[test]
 fn bad_arguments_and_silence_have_their_errors() {
     let (near, far, listener) = listening();
-    let (device, to) = (near.side.domain.device(), listener.local_address());
+    let device = near.side.domain.device();
+    let to = listener.local_address();
     let other_family = device.resolve_address((Ipv6Addr::LOCALHOST, 1).into(), Transport::Rc, SOON);
     assert_eq!(other_family.unwrap_err(), Error::Address);
     assert!(matches!(device.listen(0, Transport::Uc), Err(Error::Unsupported(_))));
@@ -190,7 +199,8 @@ impl Wake for Unpark {
 
 /// The smallest executor. It takes only futures that a work-stealing one would.
 fn block_on<T>(future: impl Future<Output = T> + Send) -> T {
-    let (mut future, waker) = (pin!(future), Waker::from(Arc::new(Unpark(thread::current()))));
+    let mut future = pin!(future);
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
         match future.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(result) => return result,

@@ -32,9 +32,11 @@ fn received(end: &mut End) -> Vec<u8> {
 
 #[test]
 fn a_datagram_names_its_sender_and_can_be_answered() {
-    let (mut near, mut far) = (End::new(Transport::Ud), End::with(Transport::Ud, |b| b.qkey(7)));
+    let mut near = End::new(Transport::Ud);
+    let mut far = End::with(Transport::Ud, |b| b.qkey(7));
     assert_eq!(far.pair.query().map(|far| (far.state, far.qkey)), Ok((State::Ready, 7)));
-    let (mtu, to) = (expected_mtu(), destination(&near, &far, 7));
+    let mtu = expected_mtu();
+    let to = destination(&near, &far, 7);
     far.receive(0, GRH_BYTES + mtu);
     near.receive(0, 64);
     let buffer = near.side.filled(&pattern(mtu));
@@ -54,13 +56,16 @@ fn a_datagram_names_its_sender_and_can_be_answered() {
 
 #[test]
 fn a_datagram_needs_the_q_key_a_destination_and_one_packet() {
-    let (mut near, mut far) = (End::new(Transport::Ud), End::new(Transport::Ud));
-    let (wrong, right) = (destination(&near, &far, 1), destination(&near, &far, DATAGRAM_QKEY));
+    let mut near = End::new(Transport::Ud);
+    let mut far = End::new(Transport::Ud);
+    let wrong = destination(&near, &far, 1);
+    let right = destination(&near, &far, DATAGRAM_QKEY);
     far.receive(0, 64);
     send(&mut near, &wrong, b"wrong");
     send(&mut near, &right, b"right");
     assert_eq!(received(&mut far), b"right");
-    let (long, nothing) = (near.side.buffer(expected_mtu() + 1), near.nothing());
+    let long = near.side.buffer(expected_mtu() + 1);
+    let nothing = near.nothing();
     assert_eq!(near.refusal(Request::send(long).to(&right)), Error::LocalLength);
     assert!(matches!(near.refusal(Request::send(nothing)), Error::Invalid(_)));
 }
@@ -81,9 +86,11 @@ fn the_traffic_class_reaches_the_ip_header() {
 
 #[test]
 fn a_lookup_is_answered_or_rejected() {
-    let (mut near, mut far) = (End::new(Transport::Ud), End::new(Transport::Ud));
+    let mut near = End::new(Transport::Ud);
+    let mut far = End::new(Transport::Ud);
     let listener = far.side.domain.device().listen(0, Transport::Ud).unwrap();
-    let (domain, to) = (near.side.domain.clone(), listener.local_address());
+    let domain = near.side.domain.clone();
+    let to = listener.local_address();
     let ask = |data: &[u8]| route(domain.device(), to, Transport::Ud).lookup(&domain, data, SOON);
     assert!(matches!(ask(&[0; 181]), Err(Error::Invalid(_))));
 

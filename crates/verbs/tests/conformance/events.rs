@@ -72,7 +72,8 @@ fn two_sleeping_threads_lose_no_wake_up() {
 
 #[test]
 fn an_overrun_is_reported_and_the_buffers_still_come_back() {
-    let (side, far) = (Side::<()>::new(), End::<()>::new(Transport::Rc));
+    let side = Side::<()>::new();
+    let far = End::<()>::new(Transport::Rc);
     let mut queue = CompletionQueue::new(side.domain.device(), 1).unwrap();
     let count = queue.capacity() + 2;
     let pair =
@@ -80,8 +81,8 @@ fn an_overrun_is_reported_and_the_buffers_still_come_back() {
     join(&pair, &far.pair);
     let own = pair.notify(EventFilter::OVERRUN).unwrap();
     let whole = side.domain.device().notify(EventFilter::OVERRUN).unwrap();
-    let (filtered, unrelated) =
-        (pair.notify(EventFilter::PORT), far.pair.notify(EventFilter::all()));
+    let filtered = pair.notify(EventFilter::PORT);
+    let unrelated = far.pair.notify(EventFilter::all());
     let memory = far.side.expose(&[0], Access::REMOTE_WRITE);
     (0..count).for_each(|_| pair.post(&mut queue, Request::write((), memory.remote())).unwrap());
     assert!(readable(&own, SOON));
@@ -99,7 +100,8 @@ fn an_overrun_is_reported_and_the_buffers_still_come_back() {
 fn a_peers_access_violation_is_a_fatal_event() {
     let (mut near, far) = connected();
     let notifier = far.pair.notify(EventFilter::FATAL).unwrap();
-    let (memory, buffer) = (far.side.expose(&[0; 8], Access::REMOTE_READ), near.side.buffer(8));
+    let memory = far.side.expose(&[0; 8], Access::REMOTE_READ);
+    let buffer = near.side.buffer(8);
     assert_eq!(near.run(Request::write(buffer, memory.remote())).status, Err(Error::RemoteAccess));
     let expected = Event::QueuePairFatal { number: far.pair.number(), cause: Error::LocalAccess };
     assert_eq!(notifier.wait(SOON), Ok(expected));

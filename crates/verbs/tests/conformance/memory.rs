@@ -45,7 +45,8 @@ fn a_bad_key_range_right_or_domain_touches_nothing() {
 fn a_queue_pair_can_withhold_a_right() {
     let (near, mut far) = connected_with::<Buffer>(|builder| builder.access(Access::REMOTE_READ));
     assert_eq!(near.pair.query().unwrap().access, Access::REMOTE_READ);
-    let (memory, buffer) = (near.side.expose(&[7; 8], Access::REMOTE), far.side.buffer(8));
+    let memory = near.side.expose(&[7; 8], Access::REMOTE);
+    let buffer = far.side.buffer(8);
     let mut read = far.run(Request::read(buffer, memory.remote()));
     assert_eq!(*read.payload, [7; 8]);
     read.payload.fill(1);
@@ -59,10 +60,12 @@ fn local_memory_must_be_registered_with_the_right() {
     let (mut near, far) = connected();
     let memory = far.side.expose(&[0; 8], Access::REMOTE);
     let mut buffer = Buffer::new(64).unwrap();
-    let (domain, region) = (near.side.domain.clone(), buffer.region().clone());
+    let domain = near.side.domain.clone();
+    let region = buffer.region().clone();
     assert!(matches!(domain.register(&region, Access::REMOTE_READ), Err(Error::Invalid(_))));
     let mut attempt = |write: bool| {
-        let (piece, at) = (buffer.split_to(8), memory.remote());
+        let piece = buffer.split_to(8);
+        let at = memory.remote();
         let request = if write { Request::write(piece, at) } else { Request::read(piece, at) };
         near.pair.post(&mut near.side.queue, request)?;
         near.side.next().status
@@ -174,7 +177,8 @@ impl Payload for Watched {
 #[test]
 fn a_posted_buffer_outlives_every_other_handle_to_its_memory() {
     let (mut near, mut far) = connected_with::<Watched>(|builder| builder);
-    let (buffer, alive) = (Buffer::new(4096).unwrap(), Arc::new(()));
+    let buffer = Buffer::new(4096).unwrap();
+    let alive = Arc::new(());
     let region = near.side.domain.register(buffer.region(), Access::LOCAL_WRITE).unwrap();
     near.pair.receive(&mut near.side.queue, 0, Watched(buffer, alive.clone())).unwrap();
     drop(region);
@@ -187,9 +191,14 @@ fn a_posted_buffer_outlives_every_other_handle_to_its_memory() {
 
 #[test]
 fn dropping_the_completion_queue_stops_the_queue_pair_before_freeing_its_buffers() {
-    let (mut near, mut far) = (End::<Watched>::new(Transport::Rc), End::new(Transport::Rc));
-    join_with(&near.pair, &far.pair, |peer| (peer.ack_timeout, peer.retry_count) = (12, 1));
-    let (buffer, alive) = (near.side.buffer(8), Arc::new(()));
+    let mut near = End::<Watched>::new(Transport::Rc);
+    let mut far = End::new(Transport::Rc);
+    join_with(&near.pair, &far.pair, |peer| {
+        peer.ack_timeout = 12;
+        peer.retry_count = 1;
+    });
+    let buffer = near.side.buffer(8);
+    let alive = Arc::new(());
     near.pair.receive(&mut near.side.queue, 0, Watched(buffer, alive.clone())).unwrap();
     assert_eq!(Arc::strong_count(&alive), 2);
     drop(near.side);

@@ -7,7 +7,8 @@ use crate::rig::*;
 #[test]
 fn an_address_picks_its_roce_v2_gid() {
     let device = device();
-    let (port, gid) = (device.port().unwrap(), Gid::from(device.address().unwrap()));
+    let port = device.port().unwrap();
+    let gid = Gid::from(device.address().unwrap());
     let index = device.path(gid).source_index;
     let entry = port.gids.iter().find(|entry| entry.index == index).unwrap();
     assert_eq!((entry.gid, entry.kind, device.gid()), (gid, GidKind::RoceV2, gid));
@@ -106,13 +107,17 @@ fn a_queue_cannot_jam_on_unsignalled_sends() {
 
 #[test]
 fn a_queue_pair_is_queried_reset_and_connected_again() {
-    let (mut near, mut far) = (End::new(Transport::Rc), End::new(Transport::Rc));
+    let mut near = End::new(Transport::Rc);
+    let mut far = End::new(Transport::Rc);
     let nothing = near.nothing();
     assert!(matches!(near.refusal(Request::send(nothing)), Error::Invalid(_)));
     for mtu in [Mtu::B256, Mtu::B1024] {
         let fresh = near.pair.query().unwrap();
         assert_eq!((fresh.state, fresh.peer), (State::Init, None));
-        join_with(&near.pair, &far.pair, |peer| (peer.mtu, peer.path.traffic_class) = (mtu, 0x68));
+        join_with(&near.pair, &far.pair, |peer| {
+            peer.mtu = mtu;
+            peer.path.traffic_class = 0x68;
+        });
         let QueuePairAttributes { state, peer: Some(peer), .. } = near.pair.query().unwrap() else {
             panic!("not connected");
         };
@@ -163,7 +168,8 @@ fn failing_or_dropping_a_queue_pair_flushes_everything_once() {
 
 #[test]
 fn sends_and_receives_complete_on_separate_queues() {
-    let (mut side, mut far) = (Side::<Buffer>::new(), End::new(Transport::Rc));
+    let mut side = Side::<Buffer>::new();
+    let mut far = End::new(Transport::Rc);
     let mut sends = CompletionQueue::<()>::new(side.domain.device(), 512).unwrap();
     let pair =
         side.domain.queue_pair(Transport::Rc).build_split(&mut sends, &mut side.queue).unwrap();
@@ -190,7 +196,8 @@ fn a_shared_queue_serves_several_queue_pairs_and_reports_its_limit() {
     }
     let mut links = [1, 2].map(|context| {
         let builder = side.domain.queue_pair(Transport::Rc).context(context).shared(&shared);
-        let (pair, far) = (builder.build(&mut side.queue).unwrap(), End::new(Transport::Rc));
+        let pair = builder.build(&mut side.queue).unwrap();
+        let far = End::new(Transport::Rc);
         join(&pair, &far.pair);
         (pair, far)
     });

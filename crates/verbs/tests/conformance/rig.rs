@@ -45,8 +45,8 @@ pub fn device_with(options: &Options) -> Device {
         (_, Some(address)) => (Device::open(address, options), Some(EngineLink::Frames)),
         _ => (Device::towards(Ipv4Addr::LOCALHOST.into(), options), Some(EngineLink::Udp)),
     };
-    let (device, provider) =
-        (device.unwrap(), link.map_or(Provider::Hardware, |_| Provider::Engine));
+    let device = device.unwrap();
+    let provider = link.map_or(Provider::Hardware, |_| Provider::Engine);
     assert_eq!((device.attributes().provider, device.attributes().link), (provider, link));
     device
 }
@@ -85,7 +85,8 @@ impl<P: Payload> Side<P> {
     }
 
     pub fn on(device: &Device) -> Self {
-        let (domain, arena) = (Domain::new(device).unwrap(), Buffer::new(1 << 20).unwrap());
+        let domain = Domain::new(device).unwrap();
+        let arena = Buffer::new(1 << 20).unwrap();
         let _region = domain.register(arena.region(), Access::LOCAL_WRITE).unwrap();
         let queue = CompletionQueue::new(device, 1024).unwrap();
         Self { queue, domain, arena, _region, polled: VecDeque::new() }
@@ -216,7 +217,8 @@ pub fn join(one: &QueuePair, other: &QueuePair) {
 pub fn connected_with<P: Payload>(
     tune: impl FnOnce(QueuePairBuilder<'_>) -> QueuePairBuilder<'_>,
 ) -> (End<P>, End) {
-    let (near, far) = (End::with(Transport::Rc, tune), End::new(Transport::Rc));
+    let near = End::with(Transport::Rc, tune);
+    let far = End::new(Transport::Rc);
     join(&near.pair, &far.pair);
     (near, far)
 }

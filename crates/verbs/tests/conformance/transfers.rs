@@ -7,8 +7,8 @@ use crate::rig::*;
 
 #[test]
 fn send_and_receive_complete_with_their_details() {
-    let (mut near, mut far) =
-        (End::with(Transport::Rc, |b| b.context(11)), End::with(Transport::Rc, |b| b.context(22)));
+    let mut near = End::with(Transport::Rc, |b| b.context(11));
+    let mut far = End::with(Transport::Rc, |b| b.context(22));
     far.receive(2, 64);
     join(&near.pair, &far.pair);
     let buffer = near.side.filled(b"..hello..");
@@ -109,7 +109,8 @@ fn a_pooled_run_moves_across_many_slices_and_completes_once() {
     let memory = far.side.expose(&[0; 40_000], Access::REMOTE_READ | Access::REMOTE_WRITE);
     let ranges = [30_000..30_001, 9..9, 100..20_100, 25_000..29_000, 31_000..40_000];
     let slices = ranges.clone().map(|range| memory.remote().get(range).unwrap());
-    let (data, mut run) = (pattern(30_000), Buffers::new());
+    let data = pattern(30_000);
+    let mut run = Buffers::new();
     assert!(pool.cache(0).take(30_010, &mut run));
     run.write_at(10, &data);
 
@@ -147,7 +148,8 @@ fn leases_are_read_into_and_written_from() {
 
 #[test]
 fn uc_sends_and_writes_but_does_not_read() {
-    let (mut near, mut far) = (End::new(Transport::Uc), End::new(Transport::Uc));
+    let mut near = End::new(Transport::Uc);
+    let mut far = End::new(Transport::Uc);
     join(&near.pair, &far.pair);
     let memory = far.side.expose(&[0; 9000], Access::REMOTE_WRITE | Access::REMOTE_READ);
     far.receive(0, 9000);
@@ -166,7 +168,8 @@ fn a_send_waits_for_a_receive_or_runs_out_of_retries() {
     far.receive(0, 5);
     assert_eq!((near.side.done().len, &*far.side.done().payload), (5, &b"early"[..]));
 
-    let (mut near, far) = (End::new(Transport::Rc), End::<Buffer>::new(Transport::Rc));
+    let mut near = End::new(Transport::Rc);
+    let far = End::<Buffer>::new(Transport::Rc);
     join_with(&near.pair, &far.pair, |peer| peer.rnr_retry_count = 2);
     near.send(b"early", SendFlags::empty());
     assert_eq!(near.side.next().status, Err(Error::RnrRetriesExceeded));
@@ -195,8 +198,12 @@ fn an_overlong_message_is_a_length_error() {
 
 #[test]
 fn a_dead_peer_ends_in_a_timeout_with_every_buffer_back() {
-    let (mut near, far) = (End::new(Transport::Rc), End::<Buffer>::new(Transport::Rc));
-    join_with(&near.pair, &far.pair, |peer| (peer.ack_timeout, peer.retry_count) = (12, 1));
+    let mut near = End::new(Transport::Rc);
+    let far = End::<Buffer>::new(Transport::Rc);
+    join_with(&near.pair, &far.pair, |peer| {
+        peer.ack_timeout = 12;
+        peer.retry_count = 1;
+    });
     drop(far.pair);
     near.receive(9, 8);
     for id in 0..3 {

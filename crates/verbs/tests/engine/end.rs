@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use longbus_verbs::*;
 
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn options(change: impl Fn(&mut EngineOptions)) -> Options {
     let mut options = Options::default();
@@ -37,7 +37,8 @@ impl End {
 
     pub fn connect(&self, gid: Gid, number: u32, traffic_class: u8) {
         let mut peer = self.device.peer(gid, number).unwrap();
-        (peer.ack_timeout, peer.path.traffic_class) = (20, traffic_class);
+        peer.ack_timeout = 20;
+        peer.path.traffic_class = traffic_class;
         self.pair.connect(&peer).unwrap();
     }
 
@@ -51,7 +52,7 @@ impl End {
     }
 
     pub fn finish(&mut self) {
-        self.queue.wait(&mut self.done, PATIENCE).unwrap();
+        self.queue.wait(&mut self.done, TIMEOUT).unwrap();
         self.done.pop().unwrap().status.unwrap();
     }
 

@@ -68,7 +68,13 @@ impl Lab {
 }
 
 fn open(address: &str, link: EngineLink, lanes: usize) -> Result<Device> {
-    Device::open(address.parse().unwrap(), &options(|to| (to.link, to.lanes) = (link, lanes)))
+    Device::open(
+        address.parse().unwrap(),
+        &options(|to| {
+            to.link = link;
+            to.lanes = lanes;
+        }),
+    )
 }
 
 fn framed(address: &str) -> Device {
@@ -163,7 +169,8 @@ fn frames_check_the_whole_icrc_where_sockets_cannot() {
     let cases = [(0, true, None), (7, true, None), (0, false, None), (0, true, Some(0))];
     for (link, garbage) in [(EngineLink::Frames, [0, 1, 1, 0]), (EngineLink::Udp, [0; 4])] {
         let end = End::new(&open("10.3.0.1", link, 1).unwrap(), 1);
-        let (destination, body) = (end.pair.number(), Body::Congestion);
+        let destination = end.pair.number();
+        let body = Body::Congestion;
         let header = Header::new(true, destination, 0, body);
         let mut batch = Batch::new(false);
         batch.push(&Route::new(from, to), &header, &[]);
@@ -173,7 +180,8 @@ fn frames_check_the_whole_icrc_where_sockets_cannot() {
             cases.into_iter().zip(garbage).chain(foreign)
         {
             let mut ip = IpFields::default();
-            (ip.identification, ip.dont_fragment) = (identification, dont_fragment);
+            ip.identification = identification;
+            ip.dont_fragment = dont_fragment;
             let headers =
                 UdpHeaders::new((FAR, (from, UDP_PORT).into()), (NEAR, (to, UDP_PORT).into()));
             let headers = headers.unwrap().with_ip(ip).with_vlan(vlan).unwrap();

@@ -22,7 +22,7 @@ fn device(change: impl Fn(&mut EngineOptions)) -> Device {
 fn plain_socket() -> (UdpSocket, IpAddr) {
     let address = device(|_| {}).address().unwrap();
     let socket = UdpSocket::bind((address, UDP_PORT)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     (socket, address)
 }
 
@@ -53,8 +53,10 @@ fn offload_decides_whether_packets_share_a_send() {
 #[test]
 fn stock_socket_buffers_are_never_overrun() {
     for offload in [true, false] {
-        let [mut near, far] =
-            connected(4 << 20, |to| (to.offload, to.socket_buffer_bytes) = (offload, 212_992));
+        let [mut near, far] = connected(4 << 20, |to| {
+            to.offload = offload;
+            to.socket_buffer_bytes = 212_992;
+        });
         near.round_trip(far.memory.remote());
         assert_eq!(counter(&far.device, "out_of_sequence"), 0);
     }
@@ -63,8 +65,13 @@ fn stock_socket_buffers_are_never_overrun() {
 #[test]
 fn a_receiver_with_a_far_smaller_buffer_loses_packets_but_no_data() {
     let mut near = End::new(&device(|_| {}), 1 << 20);
-    let far =
-        End::new(&device(|to| (to.offload, to.socket_buffer_bytes) = (false, 16_384)), 1 << 20);
+    let far = End::new(
+        &device(|to| {
+            to.offload = false;
+            to.socket_buffer_bytes = 16_384;
+        }),
+        1 << 20,
+    );
     near.join(&far);
     near.round_trip(far.memory.remote());
     assert!(counter(&near.device, "retransmitted") > 0);
@@ -104,7 +111,10 @@ fn a_caller_driven_engine_moves_only_when_polled_and_says_when_to() {
 /// Each thread polls only its own queue, so its packets must have been steered to its lane.
 #[test]
 fn each_thread_drives_a_lane_of_its_own() {
-    let server = device(|engine| (engine.progress, engine.lanes) = (Progress::Caller, 3));
+    let server = device(|engine| {
+        engine.progress = Progress::Caller;
+        engine.lanes = 3;
+    });
     let make = || thread::scope(|scope| scope.spawn(|| End::new(&server, 200_000)).join().unwrap());
     let mut ends = [make(), make(), make()];
     for (lane, end) in (0..).zip(&mut ends) {
@@ -134,12 +144,13 @@ fn packets_marked_as_congested_draw_notices() {
 
 #[test]
 fn garbage_is_counted_and_harms_no_connection() {
-    let ([mut near, far], (socket, _)) = (connected(64, |_| {}), plain_socket());
+    let [mut near, far] = connected(64, |_| {});
+    let (socket, _) = plain_socket();
     let for_the_manager = [0x64, 0, 0xff, 0xff, 0, 0, 0, 1].repeat(35);
     for bytes in [&[][..], &[1; 5], &[2; 64], &[3; 20_000], &for_the_manager] {
         socket.send_to(bytes, (far.device.address().unwrap(), UDP_PORT)).unwrap();
     }
-    let end = Instant::now() + PATIENCE;
+    let end = Instant::now() + TIMEOUT;
     while counter(&far.device, "garbage") != 5 {
         assert!(Instant::now() < end, "{:?}", far.device.counters());
         thread::sleep(Duration::from_millis(1));

@@ -23,7 +23,7 @@ const FILL_ENTRIES: usize = 2 * MAX_RECEIVE_TOTAL;
 /// When this ring is full, sending pauses until the next poll.
 const COMPLETION_ENTRIES: usize = 8192;
 /// How long the kernel is given to free a queue whose socket was closed.
-const PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Card {
     // Fields drop in order: the program stops, the sockets close, then the buffers are freed.
@@ -144,7 +144,7 @@ impl Queue {
 }
 
 /// Repeats a step for as long as something is in its way, until the deadline.
-fn patiently<T>(deadline: Instant, step: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+fn retry_while_busy<T>(deadline: Instant, step: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
     loop {
         match step() {
             Err(Error::InUse(_)) if Instant::now() < deadline => {
@@ -186,10 +186,11 @@ impl Card {
         mode: Option<Mode>,
         (zero_copy, scatters): (bool, bool),
     ) -> Result<Self, Error> {
-        let (deadline, end) = (Instant::now() + PATIENCE, ids.end);
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
+        let end = ids.end;
         let mut queues: Vec<Queue> = Vec::new();
         for id in ids {
-            let queue = patiently(deadline, || {
+            let queue = retry_while_busy(deadline, || {
                 let anchor = Socket::new()?;
                 let how = match queues.first() {
                     Some(first) => Binding::Beside(&first.anchor),
@@ -203,7 +204,8 @@ impl Card {
         }
         let program = Program::load(end, scatters)?;
         let attach = |mode| {
-            let link = patiently(deadline, || program.attach(interface, mode != Mode::Generic))?;
+            let link =
+                retry_while_busy(deadline, || program.attach(interface, mode != Mode::Generic))?;
             Ok((link, mode))
         };
         let (link, mode) = match mode {
@@ -249,7 +251,8 @@ impl Card {
     /// cannot fail.
     pub(super) fn resize(&self, change: impl FnOnce(usize) -> usize) -> Result<(), Error> {
         let mut demand = lock(&self.demand);
-        let (old, new) = (demand.total, change(demand.total));
+        let old = demand.total;
+        let new = change(demand.total);
         if new > MAX_RECEIVE_TOTAL {
             return Err(Error::Invalid(format!(
                 "a domain's receive rings, each rounded up to a power of two, hold up to \

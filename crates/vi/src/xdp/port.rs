@@ -60,7 +60,8 @@ impl XdpPort {
         if share > 0 {
             card.resize(|total| total + share)?;
         }
-        let (spare, card) = (VecDeque::with_capacity(2 * share), Arc::clone(card));
+        let spare = VecDeque::with_capacity(2 * share);
+        let card = Arc::clone(card);
         let mut port =
             Self { receivers: Vec::new(), sender: None, spare, turn: 0, share, slot, card };
         for (index, queue) in port.card.queues.iter().enumerate() {
@@ -91,7 +92,8 @@ impl XdpPort {
         (events, before): (&mut Vec<Event>, usize),
         frames: &mut usize,
     ) {
-        let (receiver, custody) = (&mut self.receivers[index], &self.card.lent.custody);
+        let receiver = &mut self.receivers[index];
+        let custody = &self.card.lent.custody;
         let is_last = |entry: XdpDesc| !entry.options.contains(XdpDescOptions::XDP_PKT_CONTD);
         let mut taken = 0;
         while *frames > 0 {
@@ -134,7 +136,8 @@ impl Sender {
             if !inside_frame && !self.ring.has_space(MAX_FRAME_BUFFERS) {
                 break;
             }
-            let (buffer, mut options) = (&entry.buffer, XdpDescOptions::empty());
+            let buffer = &entry.buffer;
+            let mut options = XdpDescOptions::empty();
             options.set(XdpDescOptions::XDP_PKT_CONTD, entry.more);
             card.lent.custody.start_sending(buffer);
             self.ring.push(XdpDesc {
@@ -150,7 +153,7 @@ impl Sender {
 
     /// The kernel stops at a frame that the driver drops, and completes it at once: so that is
     /// the newest one completed.
-    fn blame(&self, card: &Card, ring: &mut TransmitRing) {
+    fn fail_dropped(&self, card: &Card, ring: &mut TransmitRing) {
         let custody = &card.lent.custody;
         card.queues[self.queue].collect_completions(custody);
         let done =
@@ -162,11 +165,12 @@ impl Sender {
     }
 
     /// Fails every unfinished frame. An unbound socket's rings are never read again.
-    fn give_up(&self, card: &Card, ring: &mut TransmitRing) {
+    fn fail_unfinished(&self, card: &Card, ring: &mut TransmitRing) {
         card.queues[self.queue].collect_completions(&card.lent.custody);
         finish_completed(card, ring);
         ring.fail(ring.finished..ring.pushed, SendError::Gone);
-        (ring.finished, ring.submitted) = (ring.pushed, ring.pushed);
+        ring.finished = ring.pushed;
+        ring.submitted = ring.pushed;
     }
 }
 
@@ -218,8 +222,8 @@ impl Port for XdpPort {
         for _ in 0..unconsumed {
             match sender.socket.wake_sender() {
                 Err(Errno::AGAIN) if copies && batches > 1 => batches -= 1,
-                Err(Errno::BUSY) if copies => sender.blame(&self.card, ring),
-                Err(Errno::NXIO) => return sender.give_up(&self.card, ring),
+                Err(Errno::BUSY) if copies => sender.fail_dropped(&self.card, ring),
+                Err(Errno::NXIO) => return sender.fail_unfinished(&self.card, ring),
                 _ => return,
             }
         }
@@ -251,7 +255,8 @@ impl Drop for XdpPort {
         if self.share == 0 {
             return;
         }
-        let (card, custody) = (&self.card, &self.card.lent.custody);
+        let card = &self.card;
+        let custody = &self.card.lent.custody;
         for queue in &card.queues[..self.receivers.len()] {
             let _ = card.program().route(self.slot, queue.id, None);
         }

@@ -38,8 +38,8 @@ impl<T> Ring<T> {
         assert!(sound && slots % align_of::<T>() == 0 && entries.is_power_of_two());
 
         let len = slots + entries as usize * size_of::<T>();
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
         // SAFETY: with no address given, the kernel picks a range that nothing uses.
         let base = unsafe { mm::mmap(ptr::null_mut(), len, access, flags, file, position) }?;
         let base = NonNull::new(base.cast::<u8>()).ok_or(io::ErrorKind::OutOfMemory)?;
@@ -199,9 +199,12 @@ mod tests {
     fn a_ring_matches_a_queue_across_both_wrap_arounds() {
         for seed in 0..64 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (entries, start) = (1 << random.u32(..5), u32::MAX - random.u32(..40));
+            let entries = 1 << random.u32(..5);
+            let start = u32::MAX - random.u32(..40);
             let (mut producer, mut consumer) = ends(entries, start);
-            let (mut staged, mut submitted, mut seen) = (vec![], vec![], VecDeque::new());
+            let mut staged = vec![];
+            let mut submitted = vec![];
+            let mut seen = VecDeque::new();
             let mut occupied = 0;
             for value in 0..4000 {
                 let count = random.usize(..=entries as usize + 1);

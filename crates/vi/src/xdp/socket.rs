@@ -58,13 +58,14 @@ impl Socket {
     }
 
     pub(super) fn fill_ring(&self, entries: usize) -> Result<Producer<u64>, Error> {
-        let (option, position) = (libc::XDP_UMEM_FILL_RING, xdp::XDP_UMEM_PGOFF_FILL_RING);
+        let option = libc::XDP_UMEM_FILL_RING;
+        let position = xdp::XDP_UMEM_PGOFF_FILL_RING;
         self.ring(option, position, self.layouts.fr, entries).map(Producer::new)
     }
 
     pub(super) fn completion_ring(&self, entries: usize) -> Result<Consumer<u64>, Error> {
-        let (option, position) =
-            (libc::XDP_UMEM_COMPLETION_RING, xdp::XDP_UMEM_PGOFF_COMPLETION_RING);
+        let option = libc::XDP_UMEM_COMPLETION_RING;
+        let position = xdp::XDP_UMEM_PGOFF_COMPLETION_RING;
         self.ring(option, position, self.layouts.cr, entries).map(Consumer::new)
     }
 

@@ -8,7 +8,8 @@ use crate::lab::*;
 #[test]
 #[ignore = "needs root: tests/root/frames.test"]
 fn each_discard_comes_with_its_reason_and_its_buffer() {
-    let (other, group) = (Mac([2, 0, 0, 0, 0, 3]), Mac([1, 0, 0x5e, 1, 1, 1]));
+    let other = Mac([2, 0, 0, 0, 0, 3]);
+    let group = Mac([1, 0, 0x5e, 1, 1, 1]);
     let v4 = |mac| udp(mac, Some(5), "192.0.2.1:9", &[0x11; 20]);
     let v6 = udp(NEAR, Some(5), "[2001:db8::1]:9", b"payload");
     let edit = |mut frame: Vec<u8>, at: usize, bytes: &[u8]| {
@@ -49,7 +50,8 @@ fn each_discard_comes_with_its_reason_and_its_buffer() {
         let lab = Lab::new("mtu 9000");
         let mut options = rings(8, 0);
         options.check_checksums = checks;
-        let (mut vi, mut injector) = (filled(&open("near", mode), &options), lab.injector());
+        let mut vi = filled(&open("near", mode), &options);
+        let mut injector = lab.injector();
         vi.add_filter("vlan:5".parse().unwrap()).unwrap();
         let mut discards = 0;
         for (case, (frame, filter, verdict)) in cases.iter().enumerate() {
@@ -70,7 +72,8 @@ fn each_discard_comes_with_its_reason_and_its_buffer() {
 fn frames_that_find_no_buffer_are_counted_and_spare_the_other_receiver() {
     for (mode, company) in MODES.into_iter().flat_map(|mode| [(mode, false), (mode, true)]) {
         let lab = Lab::new("");
-        let (domain, mut injector) = (open("near", mode), lab.injector());
+        let domain = open("near", mode);
+        let mut injector = lab.injector();
         let mut flooded = catch_all(&domain, 4);
         let other = company.then(|| vi(&domain, 1, 0));
         (0..50).for_each(|number| send(&mut injector, &numbered(number)));
@@ -97,7 +100,8 @@ fn frames_that_find_no_buffer_are_counted_and_spare_the_other_receiver() {
 fn a_jumbo_frame_with_too_few_buffers_posted_is_truncated() {
     for mode in [Mode::Native, Mode::Packet] {
         let lab = Lab::new("mtu 9000 numrxqueues 2 numtxqueues 2");
-        let (domain, mut injector) = (open("near", mode), lab.injector());
+        let domain = open("near", mode);
+        let mut injector = lab.injector();
         let mut vi = domain.vi(&rings(8, 0)).unwrap();
         vi.add_filter("unicast".parse().unwrap()).unwrap();
         vi.receive_post(domain.memory().alloc().unwrap()).unwrap();

@@ -17,7 +17,8 @@ fn open_with(name: &str, mode: Mode, memory: &Memory) -> Domain {
 #[ignore = "needs root: tests/root/frames.test"]
 fn a_queue_reopens_at_once_a_hundred_times_and_loses_no_buffer() {
     let lab = Lab::new("");
-    let (memory, mut injector) = (Memory::new(16, 2048).unwrap(), lab.injector());
+    let memory = Memory::new(16, 2048).unwrap();
+    let mut injector = lab.injector();
     for round in 0..100 {
         let mut vi = catch_all(&open_with("near", Mode::Native, &memory), 8);
         send(&mut injector, &numbered(round));
@@ -109,7 +110,8 @@ fn the_default_memory_fills_the_rings_that_it_is_for_on_any_number_of_queues() {
         let _lab = Lab::new(&format!("mtu {mtu} numrxqueues {queues} numtxqueues {queues}"));
         let mut options = DomainOptions::default();
         options.vis = vis;
-        let (domain, vis) = (Domain::open("near", &options).unwrap(), vis.unwrap_or(4));
+        let domain = Domain::open("near", &options).unwrap();
+        let vis = vis.unwrap_or(4);
         assert_eq!(domain.transmit_queues(), 0..queues);
         assert_eq!(domain.memory().buffer_bytes(), if mtu <= 1774 { 2048 } else { 4096 });
         let _all: Vec<_> = (0..vis).map(|_| vi(&domain, 512, 512)).collect();
@@ -127,8 +129,8 @@ fn a_callers_memory_forwards_a_frame_between_two_cards_in_place() {
     let memory = Memory::register(own, 2048).unwrap();
     let mut inbound = catch_all(&open_with("near", Mode::Native, &memory), 8);
     let mut outbound = vi(&open_with("near2", Mode::Generic, &memory), 0, 8);
-    let (mut injector, mut beyond) =
-        (lab.injector(), lab.far(|| catch_all(&open("far2", Mode::Packet), 8)));
+    let mut injector = lab.injector();
+    let mut beyond = lab.far(|| catch_all(&open("far2", Mode::Packet), 8));
     for number in 0..100 {
         send(&mut injector, &numbered(number));
         let Some(Event::Received { buffer, .. }) = next_events(&mut inbound).pop() else {
@@ -153,7 +155,8 @@ fn virtual_interfaces_on_one_queue_work_from_their_own_threads() {
     thread::scope(|scope| {
         for port in 1..=3 {
             let to = format!("192.0.2.1:{port}");
-            let (mut receiver, mut sender) = (vi(&near, 8, 0), lab.far(|| vi(&far, 0, 8)));
+            let mut receiver = vi(&near, 8, 0);
+            let mut sender = lab.far(|| vi(&far, 0, 8));
             receiver.add_filter(format!("udp:{to}").parse().unwrap()).unwrap();
             scope.spawn(move || {
                 for number in 0..port * 1000_usize {
@@ -173,7 +176,8 @@ fn virtual_interfaces_on_one_queue_work_from_their_own_threads() {
 fn receivers_that_come_and_go_leave_the_domain_its_memory() {
     let lab = Lab::new("");
     let memory = Memory::new(48, 4096).unwrap();
-    let (domain, mut injector) = (open_with("near", Mode::Native, &memory), lab.injector());
+    let domain = open_with("near", Mode::Native, &memory);
+    let mut injector = lab.injector();
     let mut steady = vi(&domain, 8, 0);
     steady.add_filter("udp:192.0.2.1:9".parse().unwrap()).unwrap();
     for round in 0..10 {

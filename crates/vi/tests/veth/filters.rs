@@ -28,7 +28,8 @@ fn of_every_pair_of_matching_filters_the_more_specific_wins() {
     ];
     for mode in MODES {
         let lab = Lab::new("");
-        let (domain, mut injector) = (open("near", mode), lab.injector());
+        let domain = open("near", mode);
+        let mut injector = lab.injector();
         let mut vis = [(); 2].map(|()| vi(&domain, 8, 0));
         let mut sent = 0;
         for (name, protocol, local, remote, port, mac, all) in cases {
@@ -71,7 +72,8 @@ const FOR_66051: [u8; 12] = [4, 0, 0xff, 0xff, 0x80, 1, 2, 3, 0, 0, 0, 0];
 fn a_queue_pairs_filter_yields_to_a_flow_and_beats_all_others() {
     for mode in MODES {
         let lab = Lab::new("");
-        let (domain, mut injector) = (open("near", mode), lab.injector());
+        let domain = open("near", mode);
+        let mut injector = lab.injector();
         let mut vis = [(); 2].map(|()| vi(&domain, 8, 0));
         for (address, local, remote, any) in [
             ("192.0.2.1", "192.0.2.1:4791", "192.0.2.2:7", "0.0.0.0:4791"),
@@ -157,7 +159,8 @@ fn near_misses() -> Vec<(&'static str, Vec<u8>, bool)> {
 fn a_frame_that_misses_a_filter_by_one_field_goes_to_the_kernel() {
     for mode in MODES {
         let lab = Lab::new("");
-        let (mut ours, mut injector) = (vi(&open("near", mode), 8, 0), lab.injector());
+        let mut ours = vi(&open("near", mode), 8, 0);
+        let mut injector = lab.injector();
         let mut kernel = catch_all(&open("near", Mode::Packet), 8);
         for (filter, frame, matches) in near_misses() {
             println!("{filter} against {frame:02x?}");
@@ -229,10 +232,10 @@ fn the_kernels_tcp_is_undisturbed_while_filters_come_and_go() {
         let listener = TcpListener::bind("192.0.2.1:9").unwrap();
         let mut client = lab.far(|| TcpStream::connect("192.0.2.1:9")).unwrap();
         let (mut server, _) = listener.accept().unwrap();
-        server.set_read_timeout(Some(PATIENCE)).unwrap();
+        server.set_read_timeout(Some(TIMEOUT)).unwrap();
         let datagrams = lab.far(|| UdpSocket::bind("192.0.2.2:7")).unwrap();
         let socket = UdpSocket::bind("192.0.2.1:9").unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
 
         let stream: Vec<u8> = (0..=250).cycle().take(50 * 20_000).collect();
         thread::scope(|scope| {
@@ -268,11 +271,12 @@ fn the_kernel_and_we_accept_each_others_checksums() {
         // With offload on, the far kernel neither finishes checksums nor, on veth, checks them.
         lab.far(|| run(&format!("ethtool -K far tx {offload} rx {offload}")));
         let domain = open("near", mode);
-        let (mut receiver, mut sender) = (vi(&domain, 8, 0), vi(&domain, 0, 8));
+        let mut receiver = vi(&domain, 8, 0);
+        let mut sender = vi(&domain, 0, 8);
         for (near, far) in [("192.0.2.1:9", "192.0.2.2:7"), ("[2001:db8::1]:9", "[2001:db8::2]:7")]
         {
             let socket = lab.far(|| UdpSocket::bind(far)).unwrap();
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(TIMEOUT)).unwrap();
             receiver.add_filter(format!("udp:{near}").parse().unwrap()).unwrap();
             for len in [0, 1, 1001, 4096 + 16, 8951] {
                 let payload: Vec<u8> = (1..=251).cycle().take(len).collect();

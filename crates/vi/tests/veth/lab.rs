@@ -17,7 +17,7 @@ pub const NEAR: Mac = Mac([2, 0, 0, 0, 0, 1]);
 pub const FAR: Mac = Mac([2, 0, 0, 0, 0, 2]);
 /// Every mode that veth has.
 pub const MODES: [Mode; 3] = [Mode::Native, Mode::Generic, Mode::Packet];
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Lab {
     far: File,
@@ -101,7 +101,8 @@ pub fn open(name: &str, mode: Mode) -> Domain {
 
 pub fn rings(receive: usize, transmit: usize) -> ViOptions {
     let mut options = ViOptions::default();
-    (options.receive_ring, options.transmit_ring) = (Some(receive), Some(transmit));
+    options.receive_ring = Some(receive);
+    options.transmit_ring = Some(transmit);
     options
 }
 
@@ -150,9 +151,10 @@ pub fn buffer(vi: &Vi, bytes: &[u8]) -> Buffer {
 
 /// Waits on the descriptor, and polls one frame at a time, until there are events.
 pub fn next_events(vi: &mut Vi) -> Vec<Event> {
-    let (mut events, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+    let mut events = Vec::new();
+    let deadline = Instant::now() + TIMEOUT;
     while events.is_empty() {
-        assert!(vi.wait(PATIENCE).unwrap() && Instant::now() < deadline, "{vi:?} has no event");
+        assert!(vi.wait(TIMEOUT).unwrap() && Instant::now() < deadline, "{vi:?} has no event");
         vi.poll(&mut events, 1);
     }
     events
@@ -182,7 +184,9 @@ pub fn send(vi: &mut Vi, frame: &[u8]) {
 
 /// The next frame and its verdict. Its buffers are posted again.
 pub fn receive(vi: &mut Vi) -> (Vec<u8>, Option<Discard>) {
-    let (mut frame, mut verdict, events) = (Vec::new(), None, next_events(vi));
+    let mut frame = Vec::new();
+    let mut verdict = None;
+    let events = next_events(vi);
     for (left, event) in (0..events.len()).rev().zip(events) {
         let (buffer, more, reason) = match event {
             Event::Received { buffer, more, .. } => (buffer, more, None),

@@ -19,7 +19,8 @@ fn rings_of_odd_sizes_match_a_model_over_many_laps() {
         let domain = open("near", mode);
         let mut receiver = domain.vi(&rings(13, 0)).unwrap();
         receiver.add_filter("unicast".parse().unwrap()).unwrap();
-        let (mut posted, mut sent) = (VecDeque::new(), 0);
+        let mut posted = VecDeque::new();
+        let mut sent = 0;
         // More frames than the shared fill and completion rings have entries.
         while sent < if mode == Mode::Native { 40_000 } else { 2000 } {
             for _ in 0..random.usize(..=receiver.receive_space()) {
@@ -188,9 +189,10 @@ fn a_sleeper_is_woken_for_late_completions_and_otherwise_sleeps() {
         let mut vi = vi(&open("near", mode), 1, 1);
         run("ip link set near down");
         vi.transmit(buffer(&vi, &numbered(0))).unwrap();
-        let (start, mut wakeups) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut wakeups = 0;
         while start.elapsed() < Duration::from_millis(200) {
-            assert!(vi.wait(PATIENCE).unwrap());
+            assert!(vi.wait(TIMEOUT).unwrap());
             assert_silent(&mut vi);
             wakeups += 1;
         }
@@ -225,12 +227,12 @@ fn the_backlog_is_what_only_polling_will_send() {
 #[ignore = "needs root: tests/root/frames.test"]
 fn a_watched_descriptor_ends_a_wait() {
     let _lab = Lab::new("");
-    let (mut sleeper, (ours, theirs)) =
-        (vi(&open("near", Mode::Native), 8, 0), std::io::pipe().unwrap());
+    let mut sleeper = vi(&open("near", Mode::Native), 8, 0);
+    let (ours, theirs) = std::io::pipe().unwrap();
     sleeper.watch(&ours).unwrap();
     assert!(!sleeper.wait(Duration::from_millis(10)).unwrap());
     drop(theirs);
-    assert!(sleeper.wait(PATIENCE).unwrap());
+    assert!(sleeper.wait(TIMEOUT).unwrap());
 }
 
 #[test]
@@ -240,7 +242,8 @@ fn no_frame_costs_an_allocation() {
         let lab = Lab::new("numrxqueues 2 numtxqueues 2");
         let mut receiver = catch_all(&open("near", mode), 64);
         let mut sender = lab.far(|| vi(&open("far", mode), 0, 64));
-        let (frame, mut events) = (numbered(0), Vec::with_capacity(64));
+        let frame = numbered(0);
+        let mut events = Vec::with_capacity(64);
         receiver.prime().unwrap();
         let before = ALLOCATOR.in_this_thread();
         assert!(before > 0);
@@ -248,7 +251,7 @@ fn no_frame_costs_an_allocation() {
             (0..32).for_each(|_| sender.transmit_init(buffer(&sender, &frame)).unwrap());
             sender.transmit_push();
             while receiver.counters().received < round * 32 {
-                assert!(receiver.wait(PATIENCE).unwrap());
+                assert!(receiver.wait(TIMEOUT).unwrap());
                 sender.poll(&mut events, 32);
                 receiver.poll(&mut events, 32);
                 for event in events.drain(..) {

@@ -94,10 +94,13 @@ struct Frames {
 #[inline]
 fn unwrap(frame: &[u8]) -> Option<(Envelope, &[u8])> {
     let (headers, payload) = UdpHeaders::parse(frame)?;
-    let ((_, from), (_, to), ip) = (headers.source(), headers.destination(), headers.ip());
+    let (_, from) = headers.source();
+    let (_, to) = headers.destination();
+    let ip = headers.ip();
     let plain = ip.dont_fragment && payload.start == headers.bytes();
     let mut envelope = Route::new(from.ip(), to.ip()).envelope(ip.identification);
-    (envelope.source_port, envelope.traffic_class) = (from.port(), ip.traffic_class);
+    envelope.source_port = from.port();
+    envelope.traffic_class = ip.traffic_class;
     envelope.exact = true;
     // A tag with id 0 carries only a priority.
     (plain && headers.vlan().unwrap_or(0) == 0).then_some((envelope, frame.get(payload)?))

@@ -56,7 +56,9 @@ impl Netlink {
     /// The station to which the kernel would hand a RoCEv2 packet for `peer`, if it would send that
     /// as it is through `interface`.
     pub fn next_hop(&mut self, source: IpAddr, peer: IpAddr, interface: u32) -> Option<IpAddr> {
-        let (from, to, port) = (octets(source), octets(peer), UDP_PORT.to_be_bytes());
+        let from = octets(source);
+        let to = octets(peer);
+        let port = UDP_PORT.to_be_bytes();
         let mut body = [0; BODY_BYTES];
         body[0] = family(peer);
         body[1..3].fill(u8::try_from(8 * to.len()).ok()?);

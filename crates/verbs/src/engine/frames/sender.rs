@@ -38,7 +38,8 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(free: Vec<Buffer>, neighbours: &Arc<Neighbours>, vi: &Vi) -> Self {
-        let (domain, pieces) = (vi.domain(), vi.max_frame_buffers().min(free.len()));
+        let domain = vi.domain();
+        let pieces = vi.max_frame_buffers().min(free.len());
         let buffer_bytes = domain.memory().buffer_bytes();
         let max_frame_bytes = (ETHERNET_BYTES + domain.mtu()).min(pieces * buffer_bytes);
         Self {

@@ -157,7 +157,8 @@ impl Code<'_> {
 
     /// The protocol and the port need no test either: every key of that class has RoCEv2's.
     fn save_queue_pair(&mut self) {
-        let (short, at) = (self.asm.label(), i16::try_from(QUEUE_PAIR_AT).expect("a small offset"));
+        let short = self.asm.label();
+        let at = i16::try_from(QUEUE_PAIR_AT).expect("a small offset");
         self.asm.store(U32, QUEUE_PAIR, -1);
         self.require(i32::from(at) + 4, short);
         self.asm.load(U32, R1, (CURSOR, at));
