@@ -71,21 +71,22 @@ impl<P> ReceiveLedger<P> {
     where
         P: Payload,
     {
-        let Some(&at) = self.free.last() else {
+        // The slot is taken before the payload's own code runs. If that panics, the payload waits
+        // for a flush, which must not free a slot that is already free.
+        let Some(at) = self.free.pop() else {
             return Err(Refused { error: Error::QueueFull, payload });
         };
         let slot = &mut self.slots[at];
         let first = self.pieces.len();
+        self.serial += 1;
+        slot.id = id;
+        slot.serial = self.serial;
         let memory = slot.payload.insert(payload).memory();
         let error = match memory.gather(None, Use::Write, &mut self.keys, &mut self.pieces) {
             Ok(_) if self.pieces.len() - first > self.max_pieces => {
                 Error::Invalid("the payload has more pieces than the queue was sized for")
             }
             Ok(_) => {
-                self.free.pop();
-                self.serial += 1;
-                slot.id = id;
-                slot.serial = self.serial;
                 let pieces = first..self.pieces.len();
                 self.staged.push(ReceiveRequest { id: work_id(self.index, at), pieces });
                 self.mark_staged(true);
@@ -94,6 +95,7 @@ impl<P> ReceiveLedger<P> {
             Err(error) => error,
         };
         self.pieces.truncate(first);
+        self.free.push(at);
         Err(Refused { error, payload: slot.payload.take().expect("it was just put there") })
     }
 

@@ -1,5 +1,6 @@
 //! Rights, keys, windows, and how long memory lives.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use longbus_verbs::*;
@@ -206,4 +207,24 @@ fn dropping_the_completion_queue_stops_the_queue_pair_before_freeing_its_buffers
     far.send(b"too late", SendFlags::empty());
     assert_eq!(far.side.next().status, Err(Error::RetriesExceeded));
     assert!(near.pair.reset().is_err(), "it must not come back to life");
+}
+
+#[test]
+fn a_payload_that_panics_leaves_no_slot_for_two_receives_to_share() {
+    /// Panics if it has no buffer.
+    struct Fragile(Option<Buffer>);
+    impl Payload for Fragile {
+        fn memory(&mut self) -> Memory<'_> {
+            Memory::Buffer(self.0.as_mut().expect("a buffer"))
+        }
+    }
+    let mut end = End::<Fragile>::new(Transport::Rc);
+    let depth = end.pair.receive_capacity().depth;
+    let post = || end.pair.receive(&mut end.side.queue, 7, Fragile(None));
+    assert!(catch_unwind(AssertUnwindSafe(post)).is_err());
+    end.pair.reset().unwrap();
+    let flushed = end.side.next();
+    // With more room, a receive would drop a payload that the provider is still to fill.
+    assert_eq!(end.pair.receive_room(&end.side.queue), depth);
+    assert_eq!((flushed.id, flushed.status), (7, Err(Error::Flushed)));
 }
