@@ -1,6 +1,6 @@
 //! `longbus frames`: raw Ethernet frames, past the kernel's network stack.
 
-pub mod pcap;
+mod pcap;
 mod ping;
 mod send;
 mod sink;

@@ -13,7 +13,7 @@ use longbus_api::snapshot::Snapshot;
 
 use self::rates::Sample;
 use self::screen::Screen;
-use self::terminal::{Key, Terminal};
+use self::terminal::{Input, Terminal};
 use super::client::Control;
 use super::status::print;
 use crate::remote;
@@ -85,14 +85,12 @@ fn watch(mut sampler: Sampler<'_>, count: u64) -> Result<()> {
     screen.record(Sample::between(&sampler.last, &sampler.last, 1.0));
     for _ in 0..count {
         loop {
-            let (width, height) = terminal.size();
-            terminal.show(&screen.draw(width, height))?;
-            for key in terminal.keys(sampler.time_left())? {
-                match key {
-                    Key::Quit => return Ok(()),
-                    Key::Move(rows) => screen.select(rows),
-                    Key::ToggleIdle => screen.hide_idle ^= true,
-                }
+            terminal.draw(|frame| screen.draw(frame))?;
+            match terminal.input(sampler.time_left())? {
+                Some(Input::Quit) => return Ok(()),
+                Some(Input::Move(rows)) => screen.select(rows),
+                Some(Input::ToggleIdle) => screen.hide_idle ^= true,
+                Some(Input::Resize) | None => {}
             }
             if sampler.time_left().is_zero() {
                 break;

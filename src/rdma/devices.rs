@@ -64,6 +64,10 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     options.provider = Some(Provider::Engine);
     for interface in if_addrs::get_if_addrs().context("cannot list the network interfaces")? {
         let address = interface.ip();
+        // Every interface has such an address, which reaches no further than its link.
+        if address.is_ipv6() && interface.is_link_local() {
+            continue;
+        }
         if report.devices.iter().all(|row| !row.addresses.contains(&address)) {
             match Device::open(address, &options).and_then(|device| Row::new(&device)) {
                 Ok(row) => report.devices.push(Row { name: interface.name, ..row }),

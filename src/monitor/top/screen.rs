@@ -1,34 +1,48 @@
-//! Samples as lines of text: a table, and on a terminal graphs of its selected row.
+//! Samples as a table, and on a terminal graphs of its selected row.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write as _;
+use std::iter;
+
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{self, RenderDirection, Sparkline, Table};
 
 use super::rates::{Rates, Sample};
 use crate::monitor::status::printable;
 
-const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// Samples kept for each row: a graph's width on a wide terminal.
 const HISTORY: usize = 120;
 const HEADINGS: [&str; 6] = ["IOPS", "READ/s", "WRITE/s", "MEAN", "P99<", "ERR/s"];
-const CELL_WIDTH: usize = 9;
-const TREND_WIDTH: usize = 16;
+const CELL_WIDTH: u16 = 9;
+const TREND_WIDTH: u16 = 16;
 /// A narrower terminal has no trend in each row.
-const WIDE: usize = 110;
+const WIDE: u16 = 110;
 
 struct Graph {
     title: &'static str,
+    colour: Color,
     value: fn(&Rates) -> f64,
     text: fn(f64) -> String,
 }
 
 const GRAPHS: [Graph; 3] = [
-    Graph { title: "IOPS", value: |it| it.iops, text: count },
+    Graph { title: "IOPS", colour: Color::Cyan, value: |it| it.iops, text: count },
     Graph {
         title: "Bytes/s",
+        colour: Color::Green,
         value: |it| it.read_bytes_per_second + it.write_bytes_per_second,
         text: bytes,
     },
-    Graph { title: "Latency", value: |it| it.mean_latency_us.unwrap_or(0.0), text: time },
+    Graph {
+        title: "Latency",
+        colour: Color::Yellow,
+        value: |it| it.mean_latency_us.unwrap_or(0.0),
+        text: time,
+    },
 ];
 
 struct Row {
@@ -132,75 +146,87 @@ impl Screen {
         (shown, at)
     }
 
-    pub fn draw(&self, width: usize, height: usize) -> Vec<String> {
+    pub fn draw(&self, frame: &mut Frame<'_>) {
         let (shown, at) = self.shown();
+        let graph_height = 1 + (frame.area().height / 4).clamp(1, 10);
+        let parts = [Length(1), Length(1), Length(graph_height), Length(1), Fill(1)];
+        let [help, title, graphs, _, table] = Layout::vertical(parts).areas(frame.area());
         let cpu = self.cpu_percent;
         let idle = if self.hide_idle { "show" } else { "hide" };
-        let mut lines = vec![
-            format!("longbus top   CPU {cpu:.0}%   ↑↓ select   i {idle} idle rows   q quit"),
-            format!("\x1b[1m{}\x1b[m", shown[at].key.1),
-        ];
-        lines.extend(graphs(&self.history[&shown[at].key], width, (height / 4).clamp(1, 10)));
-        let trend_width = if width >= WIDE { TREND_WIDTH } else { 0 };
-        let name_width = width.saturating_sub(HEADINGS.len() * CELL_WIDTH + trend_width + 1).max(8);
-        let headings = line("", name_width, HEADINGS);
-        lines.extend([String::new(), format!("\x1b[1m{headings}\x1b[m")]);
-        let room = height.saturating_sub(lines.len()).max(1);
-        for (index, row) in shown.iter().enumerate().skip(at / room * room).take(room) {
+        let keys = format!("longbus top   CPU {cpu:.0}%   ↑↓ select   i {idle} idle rows   q quit");
+        frame.render_widget(keys, help);
+        frame.render_widget(shown[at].key.1.as_str().bold(), title);
+        let areas = Layout::horizontal([Fill(1); 3]).spacing(1).areas::<3>(graphs);
+        for (graph, area) in GRAPHS.iter().zip(areas) {
+            graph.draw(&self.history[&shown[at].key], frame, area);
+        }
+        self.draw_table(&shown, at, frame, table);
+    }
+
+    /// The page of `shown` that has row `at`.
+    fn draw_table(&self, shown: &[&Row], at: usize, frame: &mut Frame<'_>, area: Rect) {
+        let trend_width = if area.width >= WIDE { TREND_WIDTH } else { 0 };
+        let [table, _, trends] =
+            Layout::horizontal([Fill(1), Length(1), Length(trend_width)]).areas(area);
+        let name_width = table.width.saturating_sub(6 * CELL_WIDTH).max(8);
+        let room = usize::from(area.height.saturating_sub(1).max(1));
+        let page = shown.iter().enumerate().skip(at / room * room).take(room);
+        let rows = page.clone().map(|(index, row)| {
             let style = match (index == at, row.offline) {
-                (true, _) => "7",
-                (false, true) => "31",
-                (false, false) => "",
+                (true, _) => Style::new().reversed(),
+                (false, true) => Style::new().red(),
+                (false, false) => Style::new(),
             };
-            let text = line(&shorten(&row.name(), name_width), name_width, row.cells());
-            let iops = recent(&self.history[&row.key], &GRAPHS[0], trend_width);
-            lines.push(format!("\x1b[{style}m{text}\x1b[m \x1b[36m{}\x1b[m", bars(&iops, 0, 1)));
+            table_row(shorten(&row.name(), name_width.into()), row.cells()).style(style)
+        });
+        let headings = table_row(String::new(), HEADINGS.map(String::from)).bold();
+        let widths = iter::once(name_width).chain([CELL_WIDTH; 6]);
+        frame.render_widget(Table::new(rows, widths).header(headings).column_spacing(0), table);
+        for ((_, row), area) in page.zip(trends.rows().skip(1)) {
+            let iops = GRAPHS[0].recent(&self.history[&row.key], area.width);
+            frame.render_widget(bars(&iops, 1).fg(GRAPHS[0].colour), area);
         }
-        lines.truncate(height);
-        lines
     }
 }
 
-/// Side by side, each under its latest and highest value.
-fn graphs(history: &VecDeque<Rates>, width: usize, height: usize) -> Vec<String> {
-    let width = (width / GRAPHS.len()).saturating_sub(1).max(1);
-    let mut lines = vec![String::new(); height + 1];
-    for (graph, colour) in GRAPHS.iter().zip([36, 32, 33]) {
-        let values = recent(history, graph, width);
-        let [latest, highest] = [values[width - 1], peak(&values)].map(graph.text);
-        let title = format!("{} {latest} ≤{highest}", graph.title);
-        let _ = write!(lines[0], "{title:width$.width$} ");
-        for (line, level) in lines[1..].iter_mut().zip((0..height).rev()) {
-            let _ = write!(line, "\x1b[{colour}m{}\x1b[m ", bars(&values, level, height));
-        }
+impl Graph {
+    /// The bars, under their latest and highest value.
+    fn draw(&self, history: &VecDeque<Rates>, frame: &mut Frame<'_>, area: Rect) {
+        let [title, chart] = Layout::vertical([Length(1), Fill(1)]).areas(area);
+        let values = self.recent(history, area.width);
+        let latest = (self.text)(values.first().copied().unwrap_or(0.0));
+        let highest = (self.text)(peak(&values));
+        frame.render_widget(format!("{} {latest} ≤{highest}", self.title), title);
+        frame.render_widget(bars(&values, chart.height).fg(self.colour), chart);
     }
-    lines
-}
 
-/// The last `len` values, after zeros if there are fewer.
-fn recent(history: &VecDeque<Rates>, graph: &Graph, len: usize) -> Vec<f64> {
-    let newest_first = history.iter().rev().map(graph.value).chain(std::iter::repeat(0.0));
-    let mut values: Vec<_> = newest_first.take(len).collect();
-    values.reverse();
-    values
+    /// Up to `len` values, newest first.
+    fn recent(&self, history: &VecDeque<Rates>, len: u16) -> Vec<f64> {
+        history.iter().rev().map(self.value).take(len.into()).collect()
+    }
 }
 
 fn peak(values: &[f64]) -> f64 {
     values.iter().copied().fold(0.0, f64::max)
 }
 
-/// Line `level`, counted from the bottom, of a bar chart that is `height` lines high.
-fn bars(values: &[f64], level: usize, height: usize) -> String {
+/// A chart with the first value on the right. Any value above zero shows.
+fn bars(values: &[f64], height: u16) -> Sparkline<'static> {
+    // A line of text has eight steps.
+    let steps = f64::from(height) * 8.0;
     let highest = peak(values);
-    let bar = |value: &f64| {
-        let eighths = (value / highest * height as f64 - level as f64) * 8.0;
-        BARS[(0..8).take_while(|&step| eighths > f64::from(step)).count()]
-    };
-    values.iter().map(bar).collect()
+    #[expect(clippy::cast_possible_truncation, reason = "at most `steps`, and 0 for 0 / 0")]
+    let heights = values.iter().map(|value| (value / highest * steps).ceil() as u64);
+    Sparkline::default().data(heights).direction(RenderDirection::RightToLeft)
+}
+
+fn table_row(name: String, cells: [String; 6]) -> widgets::Row<'static> {
+    let cells = cells.map(|cell| Line::from(cell).right_aligned());
+    widgets::Row::new(iter::once(Line::from(name)).chain(cells))
 }
 
 fn line(name: &str, width: usize, cells: [impl AsRef<str>; 6]) -> String {
-    let cells = cells.map(|cell| format!("{:>CELL_WIDTH$}", cell.as_ref()));
+    let cells = cells.map(|cell| format!("{:>1$}", cell.as_ref(), usize::from(CELL_WIDTH)));
     format!("{name:width$}{}", cells.concat())
 }
 
@@ -239,6 +265,9 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+
     use super::super::rates::{HostRates, SubsystemRates};
     use super::*;
 
@@ -250,11 +279,20 @@ mod tests {
         Sample { rates, subsystems: vec![subsystem], ..Sample::default() }
     }
 
+    fn lines(width: u16, height: u16, render: impl FnOnce(&mut Frame<'_>)) -> Vec<String> {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(render).unwrap();
+        let rows = terminal.backend().buffer().content.chunks(width.into());
+        rows.map(|row| row.iter().map(|cell| cell.symbol()).collect()).collect()
+    }
+
     #[test]
     fn bars_are_in_proportion_to_the_highest() {
-        let values = [0.0, 1.0, 4.0, 8.0, 12.0, 16.0];
-        assert_eq!([bars(&values, 1, 2), bars(&values, 0, 2)], ["    ▄█", " ▁▄███"]);
-        assert_eq!(bars(&[0.0; 2], 0, 1), "  ");
+        let chart = |values: &[f64]| {
+            lines(6, 2, |frame| frame.render_widget(bars(values, 2), frame.area()))
+        };
+        assert_eq!(chart(&[16.0, 12.0, 8.0, 4.0, 0.01, 0.0]), ["    ▄█", " ▁▄███"]);
+        assert_eq!(chart(&[0.0; 2]), ["      "; 2]);
     }
 
     #[test]
@@ -269,16 +307,22 @@ mod tests {
         let mut screen = Screen::default();
         [1000.0, 4000.0, 2000.0].into_iter().for_each(|iops| screen.record(sample(iops)));
         screen.select(2);
-        let lines = screen.draw(120, 24);
-        assert!(lines[1].contains(r"host busy\u{1b}[2J"), "{lines:#?}");
-        assert!(lines[2].starts_with("IOPS 2.0k ≤4.0k"), "{lines:#?}");
-        assert!(lines.concat().contains("▂█▄") && lines.concat().contains("host idle"));
+        let draw = |screen: &Screen| lines(120, 24, |frame| screen.draw(frame));
+        let text = draw(&screen);
+        assert!(text[1].contains(r"host busy\u{1b}[2J"), "{text:#?}");
+        assert!(text[2].starts_with("IOPS 2.0k ≤4.0k"), "{text:#?}");
+        assert!(text[10].trim_end().ends_with("P99<    ERR/s"), "{text:#?}");
+        assert!(text[13].starts_with("  host busy") && text[13].ends_with("▂█▄"), "{text:#?}");
+        assert!(text[14].starts_with("  host idle"), "{text:#?}");
         screen.select(100);
-        assert!(screen.draw(120, 24)[2].starts_with("IOPS 0 ≤0"));
+        assert!(draw(&screen)[2].starts_with("IOPS 0 ≤0"));
+        let short = lines(80, 9, |frame| screen.draw(frame));
+        assert!(short[8].starts_with("  host idle"), "the page follows the selection: {short:#?}");
         screen.hide_idle = true;
-        assert!(!screen.draw(120, 24).concat().contains("host idle"));
+        assert!(!draw(&screen).concat().contains("host idle"));
         for (width, height) in [(1, 1), (5, 3), (80, 24), (1000, 300)] {
-            assert!(screen.draw(width, height).len() <= height);
+            let text = lines(width, height, |frame| screen.draw(frame));
+            assert!(!text.concat().contains(char::is_control));
         }
     }
 }

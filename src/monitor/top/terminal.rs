@@ -1,116 +1,132 @@
 //! The whole terminal, for as long as `top` runs.
 
-use std::io::{self, Read};
-use std::os::unix::net::UnixStream;
+use std::io::{self, Stdout};
+use std::mem::ManuallyDrop;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
+use std::{iter, thread};
 
-use anyhow::Result;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use rustix::termios::{self, LocalModes, OptionalActions, SpecialCodeIndex, Termios};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
-use signal_hook::low_level::pipe;
+use ratatui::backend::CrosstermBackend;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
+use ratatui::crossterm::terminal::{self, EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::crossterm::{cursor, execute};
+use ratatui::layout::Rect;
+use ratatui::{Frame, TerminalOptions, Viewport};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::iterator::Signals;
 
-use crate::monitor::status::print;
-
-/// The alternate screen, no cursor, and no wrapping; then the reverse.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 const PAGE_ROWS: isize = 10;
 
-pub enum Key {
+#[derive(Debug, PartialEq)]
+pub enum Input {
     Quit,
     Move(isize),
     ToggleIdle,
+    Resize,
 }
 
 /// Dropping it puts the terminal back as it was.
 pub struct Terminal {
-    saved: Termios,
-    /// Each is readable after its signals.
-    ended: UnixStream,
-    resized: UnixStream,
+    /// Its own `drop` would panic on a terminal that has hung up.
+    output: ManuallyDrop<ratatui::Terminal<CrosstermBackend<Stdout>>>,
+    inputs: Receiver<io::Result<Input>>,
 }
 
 impl Terminal {
-    pub fn take() -> Result<Self> {
-        let ended = catch(&[SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
-        let resized = catch(&[SIGWINCH])?;
-        let terminal = Self { saved: termios::tcgetattr(io::stdin())?, ended, resized };
-        let mut mode = terminal.saved.clone();
-        mode.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
-        mode.special_codes[SpecialCodeIndex::VMIN] = 1;
-        mode.special_codes[SpecialCodeIndex::VTIME] = 0;
-        // Suspending would leave the shell on this screen.
-        mode.special_codes[SpecialCodeIndex::VSUSP] = libc::_POSIX_VDISABLE;
-        set_mode(&mode)?;
-        print(ENTER)?;
-        Ok(terminal)
+    pub fn take() -> io::Result<Self> {
+        let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+        let options = TerminalOptions { viewport: Viewport::Fixed(area()) };
+        let output = ratatui::Terminal::with_options(CrosstermBackend::new(io::stdout()), options)?;
+        let (sender, inputs) = mpsc::channel();
+        let taken = Self { output: ManuallyDrop::new(output), inputs };
+        terminal::enable_raw_mode()?;
+        execute!(io::stdout(), EnterAlternateScreen, terminal::Clear(terminal::ClearType::All))?;
+
+        // Keys have a thread of their own: reading them ends neither on a signal nor on a hang-up.
+        let keys = sender.clone();
+        thread::Builder::new().spawn(move || {
+            let events = iter::repeat_with(event::read);
+            let mut inputs = events.filter_map(|event| event.map(decode).transpose());
+            inputs.try_for_each(|input| keys.send(input))
+        })?;
+        thread::Builder::new()
+            .spawn(move || signals.forever().try_for_each(|_| sender.send(Ok(Input::Quit))))?;
+        Ok(taken)
     }
 
-    /// Columns and lines. A serial console may not know its own.
-    pub fn size(&self) -> (usize, usize) {
-        match termios::tcgetwinsize(io::stdout()).map(|size| (size.ws_col, size.ws_row)) {
-            Ok((0, _) | (_, 0)) | Err(_) => (80, 24),
-            Ok((columns, lines)) => (columns.into(), lines.into()),
+    pub fn draw(&mut self, render: impl FnOnce(&mut Frame<'_>)) -> io::Result<()> {
+        let area = area();
+        if area != self.output.get_frame().area() {
+            self.output.resize(area)?;
         }
+        self.output.draw(render).map(drop)
     }
 
-    pub fn show(&self, lines: &[String]) -> Result<()> {
-        print(&format!("\x1b[H{}\x1b[J", lines.join("\x1b[K\r\n"))).map(drop)
-    }
-
-    /// Waits for keys, a signal or a new size.
-    pub fn keys(&mut self, longest: Duration) -> Result<Vec<Key>> {
-        let stdin = io::stdin();
-        let wanted = PollFlags::IN;
-        let mut watched = [
-            PollFd::new(&stdin, wanted),
-            PollFd::new(&self.ended, wanted),
-            PollFd::new(&self.resized, wanted),
-        ];
-        match poll(&mut watched, Some(&Timespec::try_from(longest)?)) {
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        let [typed, ended, resized] = watched.map(|one| !one.revents().is_empty());
-        let mut bytes = [0; 256];
-        if resized {
-            let _signals = self.resized.read(&mut bytes)?;
-        }
-        let len = if typed && !ended { rustix::io::read(&stdin, &mut bytes)? } else { 0 };
-        Ok(if ended || typed && len == 0 { vec![Key::Quit] } else { decode(&bytes[..len]) })
+    /// Waits for a key, a signal or a new size.
+    pub fn input(&self, timeout: Duration) -> io::Result<Option<Input>> {
+        self.inputs.recv_timeout(timeout).ok().transpose()
     }
 }
 
 impl Drop for Terminal {
     fn drop(&mut self) {
-        // It fails only if the terminal has gone.
-        let _ = (print(LEAVE), set_mode(&self.saved));
+        // These fail only if the terminal has gone.
+        let _ = execute!(io::stdout(), cursor::Show, LeaveAlternateScreen);
+        let _ = terminal::disable_raw_mode();
     }
 }
 
-fn decode(bytes: &[u8]) -> Vec<Key> {
-    let key = |end| match &bytes[..end] {
-        [.., b'q'] => Some(Key::Quit),
-        [.., b'i'] => Some(Key::ToggleIdle),
-        [.., b'k'] | [.., 0x1b, _, b'A'] => Some(Key::Move(-1)),
-        [.., b'j'] | [.., 0x1b, _, b'B'] => Some(Key::Move(1)),
-        [.., b'[', b'5', b'~'] => Some(Key::Move(-PAGE_ROWS)),
-        [.., b'[', b'6', b'~'] => Some(Key::Move(PAGE_ROWS)),
-        _ => None,
+/// A serial console may not know its own size.
+fn area() -> Rect {
+    match terminal::window_size().map(|size| (size.columns, size.rows)) {
+        Ok((0, _) | (_, 0)) | Err(_) => Rect::new(0, 0, 80, 24),
+        Ok((columns, rows)) => Rect::new(0, 0, columns, rows),
+    }
+}
+
+fn decode(event: Event) -> Option<Input> {
+    let key = match event {
+        Event::Key(key) => key,
+        Event::Resize(..) => return Some(Input::Resize),
+        _ => return None,
     };
-    (1..=bytes.len()).filter_map(key).collect()
-}
-
-fn catch(signals: &[i32]) -> io::Result<UnixStream> {
-    let (reader, writer) = UnixStream::pair()?;
-    for &signal in signals {
-        pipe::register(signal, writer.try_clone()?)?;
+    if key.modifiers.contains(KeyModifiers::CONTROL) && key.code.as_char().is_some() {
+        // In raw mode Ctrl-C and Ctrl-\ are keys. The second has the same code as Ctrl-4.
+        return matches!(key.code, KeyCode::Char('c' | '4')).then_some(Input::Quit);
     }
-    Ok(reader)
+    match key.code {
+        KeyCode::Char('q') => Some(Input::Quit),
+        KeyCode::Char('i') => Some(Input::ToggleIdle),
+        KeyCode::Char('k') | KeyCode::Up => Some(Input::Move(-1)),
+        KeyCode::Char('j') | KeyCode::Down => Some(Input::Move(1)),
+        KeyCode::PageUp => Some(Input::Move(-PAGE_ROWS)),
+        KeyCode::PageDown => Some(Input::Move(PAGE_ROWS)),
+        _ => None,
+    }
 }
 
-fn set_mode(mode: &Termios) -> rustix::io::Result<()> {
-    termios::tcsetattr(io::stdin(), OptionalActions::Now, mode)
+#[cfg(test)]
+mod tests {
+    use ratatui::crossterm::event::KeyEvent;
+
+    use super::*;
+
+    #[test]
+    fn each_key_has_its_effect() {
+        for (code, modifiers, input) in [
+            (KeyCode::Char('q'), KeyModifiers::NONE, Some(Input::Quit)),
+            (KeyCode::Char('c'), KeyModifiers::CONTROL, Some(Input::Quit)),
+            (KeyCode::Char('c'), KeyModifiers::NONE, None),
+            (KeyCode::Char('z'), KeyModifiers::CONTROL, None),
+            (KeyCode::Char('i'), KeyModifiers::NONE, Some(Input::ToggleIdle)),
+            (KeyCode::Char('k'), KeyModifiers::NONE, Some(Input::Move(-1))),
+            (KeyCode::Char('j'), KeyModifiers::NONE, Some(Input::Move(1))),
+            (KeyCode::Up, KeyModifiers::NONE, Some(Input::Move(-1))),
+            (KeyCode::Down, KeyModifiers::NONE, Some(Input::Move(1))),
+            (KeyCode::PageUp, KeyModifiers::NONE, Some(Input::Move(-10))),
+            (KeyCode::PageDown, KeyModifiers::NONE, Some(Input::Move(10))),
+        ] {
+            assert_eq!(decode(Event::Key(KeyEvent::new(code, modifiers))), input, "{code}");
+        }
+    }
 }

@@ -1,9 +1,8 @@
 //! The network interface behind an address, which is the engine's port.
 
-use std::ffi::CStr;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::{io, mem, ptr};
+use std::{io, mem};
 
 use longbus_roce::packet::ICRC_BYTES;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -33,93 +32,45 @@ impl Interface {
         if address.is_unspecified() {
             return Ok(Self { index: 0, up: true, mtu: Mtu::B4096 });
         }
-        with_entries(|entries| {
-            let entry = entries.iter().find(|entry| owns(entry, address));
-            entry.map_or(Err(Error::Address), |entry| Self::read(entry, address))
-        })
-    }
-
-    fn read(entry: &libc::ifaddrs, address: IpAddr) -> Result<Self> {
-        let socket = netlink_socket(0)?;
-        // SAFETY: `ifreq` is plain C data, for which zeros are valid.
-        let mut request: libc::ifreq = unsafe { mem::zeroed() };
-        for (to, &from) in request.ifr_name.iter_mut().zip(name_of(entry).to_bytes()) {
-            *to = libc::c_char::from_ne_bytes([from]);
-        }
-        let mut ask = |what| {
-            // SAFETY: both requests read the name from an `ifreq`, and write an integer into it.
-            if unsafe { libc::ioctl(socket.as_raw_fd(), what, &raw mut request) } != 0 {
-                return Err(Error::system("ioctl")(io::Error::last_os_error()));
-            }
-            // SAFETY: the union was zeroed, and all its integers start at its first byte.
-            Ok(unsafe { request.ifr_ifru.ifru_mtu }.cast_unsigned())
+        // The loopback interface has all of 127.0.0.0/8.
+        let owns = |entry: &if_addrs::Interface| {
+            entry.ip() == address || entry.is_loopback() && address.is_loopback()
         };
-        let mtu = path_mtu(address, ask(libc::SIOCGIFMTU)? as usize);
-        Ok(Self {
-            index: ask(libc::SIOCGIFINDEX)?,
-            up: mtu.is_some() && entry.ifa_flags & libc::IFF_RUNNING.cast_unsigned() != 0,
-            mtu: mtu.unwrap_or(Mtu::B256),
-        })
+        let entry = addresses()?.into_iter().find(owns).ok_or(Error::Address)?;
+        let index = entry.index.ok_or(Error::Address)?;
+        let mtu = path_mtu(address, ip_mtu(index)?);
+        Ok(Self { index, up: mtu.is_some() && entry.is_oper_up(), mtu: mtu.unwrap_or(Mtu::B256) })
     }
 }
 
-/// Calls `work` with the entries of `getifaddrs`.
-fn with_entries<T>(work: impl FnOnce(&[&libc::ifaddrs]) -> Result<T>) -> Result<T> {
-    let mut list = ptr::null_mut();
-    // SAFETY: `list` is a place for the result.
-    if unsafe { libc::getifaddrs(&raw mut list) } != 0 {
-        return Err(Error::system("getifaddrs")(io::Error::last_os_error()));
+/// One entry for each address of each interface.
+fn addresses() -> Result<Vec<if_addrs::Interface>> {
+    if_addrs::get_if_addrs().map_err(Error::system("getifaddrs"))
+}
+
+fn ip_mtu(index: u32) -> Result<usize> {
+    let socket = netlink_socket(0)?;
+    // SAFETY: `ifreq` is plain C data, for which zeros are valid.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    request.ifr_ifru.ifru_ifindex = index.cast_signed();
+    // The first call fills in the name that the second takes.
+    for call in [libc::SIOCGIFNAME, libc::SIOCGIFMTU] {
+        // SAFETY: both calls read and write one `ifreq`, and follow no pointer in it.
+        if unsafe { libc::ioctl(socket.as_raw_fd(), call, &raw mut request) } != 0 {
+            return Err(Error::system("ioctl")(io::Error::last_os_error()));
+        }
     }
-    // SAFETY: every link of the list is null or valid until it is freed below.
-    let follow = |link: *mut libc::ifaddrs| unsafe { link.as_ref() };
-    let entries = std::iter::successors(follow(list), |entry| follow(entry.ifa_next));
-    let result = work(&entries.collect::<Vec<_>>());
-    // SAFETY: `getifaddrs` made the list, and nothing borrows from it any more.
-    unsafe { libc::freeifaddrs(list) };
-    result
+    // SAFETY: the last call wrote this field of the union.
+    Ok(unsafe { request.ifr_ifru.ifru_mtu }.cast_unsigned() as usize)
 }
 
 /// An interface's name, and how many addresses it has besides link-local IPv6 ones.
 pub fn name_and_addresses(index: u32) -> Result<(String, usize)> {
     let name = rustix::net::netdevice::index_to_name(netlink_socket(0)?, index)
         .map_err(Error::system("ioctl"))?;
-    let count = with_entries(|entries| {
-        // An IPv4 address may be listed under a label, such as `eth0:1`.
-        let label = |entry| name_of(entry).to_bytes().split(|&byte| byte == b':').next();
-        let own = entries.iter().filter(|entry| label(entry) == Some(name.as_bytes()));
-        let scoped = |address| matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
-        Ok(own.filter_map(|entry| address_of(entry)).filter(|&address| !scoped(address)).count())
-    })?;
-    Ok((name, count))
-}
-
-fn name_of(entry: &libc::ifaddrs) -> &CStr {
-    // SAFETY: each entry of `getifaddrs` has a terminated name.
-    unsafe { CStr::from_ptr(entry.ifa_name) }
-}
-
-fn owns(entry: &libc::ifaddrs, address: IpAddr) -> bool {
-    // The loopback interface has all of 127.0.0.0/8.
-    address_of(entry)
-        .is_some_and(|found| found == address || found.is_loopback() && address.is_loopback())
-}
-
-fn address_of(entry: &libc::ifaddrs) -> Option<IpAddr> {
-    // SAFETY: an entry's address is null, or a socket address of the family that it states.
-    let name = unsafe { entry.ifa_addr.as_ref() }?;
-    Some(match name.sa_family.into() {
-        libc::AF_INET => {
-            // SAFETY: as above.
-            let name = unsafe { entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned() };
-            IpAddr::from(name.sin_addr.s_addr.to_ne_bytes())
-        }
-        libc::AF_INET6 => {
-            // SAFETY: as above.
-            let name = unsafe { entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned() };
-            IpAddr::from(name.sin6_addr.s6_addr)
-        }
-        _ => return None,
-    })
+    let scoped = |address| matches!(address, IpAddr::V6(it) if it.is_unicast_link_local());
+    let counts = |entry: &if_addrs::Interface| entry.index == Some(index) && !scoped(entry.ip());
+    Ok((name, addresses()?.into_iter().filter(counts).count()))
 }
 
 /// A socket that becomes readable when any interface or address changes.
