@@ -85,7 +85,9 @@ fn watch(mut sampler: Sampler<'_>, count: u64) -> Result<()> {
     screen.record(Sample::between(&sampler.last, &sampler.last, 1.0));
     for _ in 0..count {
         loop {
-            terminal.draw(|frame| screen.draw(frame))?;
+            if !terminal.draw(|frame| screen.draw(frame))? {
+                return Ok(());
+            }
             match terminal.input(sampler.time_left())? {
                 Some(Input::Quit) => return Ok(()),
                 Some(Input::Move(rows)) => screen.select(rows),

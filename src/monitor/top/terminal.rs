@@ -54,12 +54,15 @@ impl Terminal {
         Ok(taken)
     }
 
-    pub fn draw(&mut self, render: impl FnOnce(&mut Frame<'_>)) -> io::Result<()> {
+    /// Returns false if the terminal has hung up.
+    pub fn draw(&mut self, render: impl FnOnce(&mut Frame<'_>)) -> io::Result<bool> {
         let area = area();
-        if area != self.output.get_frame().area() {
-            self.output.resize(area)?;
+        let same_size = area == self.output.get_frame().area();
+        let resized = if same_size { Ok(()) } else { self.output.resize(area) };
+        match resized.and_then(|()| self.output.draw(render)) {
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(false),
+            drawn => drawn.map(|_| true),
         }
-        self.output.draw(render).map(drop)
     }
 
     /// Waits for a key, a signal or a new size.
