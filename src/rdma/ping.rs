@@ -165,7 +165,7 @@ fn client(args: &Args, server: SocketAddr) -> anyhow::Result<()> {
         let time = start.elapsed();
         least = least.min(time);
         most = most.max(time);
-        total = total + time;
+        total += time;
         sink.read_at(0, &mut echoed);
         ensure!(echoed == sent, "ping {ping} came back changed");
     }

@@ -1,4 +1,10 @@
 //! Packets on their way out, grouped so that few system calls carry them.
+//!
+//! Data is copied into packets. The caller's memory can change between computing the ICRC and
+//! sending, and gathering from it is no faster.
+//!
+//! A long Write stays one message, although a Write for each packet would fill bursts better: a bad
+//! range would then be written in part.
 
 use std::convert::Infallible;
 

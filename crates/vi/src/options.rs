@@ -7,6 +7,7 @@ use std::{env, fmt};
 
 use crate::{Error, Memory};
 
+/// A smaller ring is faster, but bursts overflow it.
 const DEFAULT_RING: usize = 512;
 const MAX_RING: usize = 8192;
 

@@ -256,8 +256,8 @@ fn time(us: f64) -> String {
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step && unit + 1 < units.len() {
-        value = value / step;
-        unit = unit + 1;
+        value /= step;
+        unit += 1;
     }
     let decimals = usize::from(value < 99.95 && (unit > 0 || value < 9.95 && value > 0.0));
     format!("{value:.decimals$}{}", units[unit])
