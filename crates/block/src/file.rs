@@ -2,6 +2,7 @@
 
 mod claims;
 mod device;
+mod device_queue;
 mod file_system;
 mod identity;
 mod image;
@@ -23,10 +24,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{AtFlags, FileType, SeekFrom, StatxFlags, seek, statx};
-use rustix::io::{Errno, ReadWriteFlags};
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::io::Errno;
 use uuid::Uuid;
 
 pub use self::identity::Identity;
@@ -35,13 +36,11 @@ use self::open::Opened;
 pub use self::open::sector_bytes;
 use self::storage::{Medium, Storage};
 use crate::open_error::keep_size;
-use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port, Workers};
+use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port};
 use crate::{Backend, Channel, Error, Info, Io, Op, OpKind, OpenError, Submitted};
 
 /// NFS and FUSE give a name that starts so to a file that is removed while it is open.
 const REMOVED_PREFIXES: [&[u8]; 2] = [b".nfs0", b".fuse_hidden"];
-/// The most threads that read, write and zero one disk.
-const MAX_THREADS: usize = 16;
 
 /// How to serve a file or block device.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,11 +71,6 @@ pub struct FileDisk {
     /// It names the descriptor of `storage`, so it is dropped first.
     _mount_guard: Option<MountGuard>,
     storage: Arc<Storage>,
-    workers: Workers<Storage>,
-    /// For writes to a cached file, which the kernel does one at a time. A ring would not do: it
-    /// sorts them into 64 queues by a hash, where a stalled file holds up others.
-    writer: Option<Workers<Storage>>,
-    flusher: Workers<Storage>,
 }
 
 impl FileDisk {
@@ -164,15 +158,10 @@ impl FileDisk {
     }
 
     fn with(Opened { info, identity, storage, exclusive }: Opened) -> Self {
-        let workers = Workers::parallel(MAX_THREADS);
-        let flusher = Workers::merging();
         let is_file = storage.file.metadata().is_ok_and(|file| file.is_file());
-        // Writes that wait for a sync do better side by side, where they share one.
-        let is_serial = storage.medium == Medium::Cached && is_file && !storage.write_through;
-        let writer = is_serial.then(Workers::serial);
         let _mount_guard = (info.read_only && !is_file && !exclusive)
             .then(|| MountGuard::new(descriptor_path("self", &storage.file)));
-        Self { info, identity, _mount_guard, storage: Arc::new(storage), workers, writer, flusher }
+        Self { info, identity, _mount_guard, storage: Arc::new(storage) }
     }
 }
 
@@ -216,30 +205,24 @@ impl Backend for FileDisk {
     fn open(self: Arc<Self>, io: &mut Io) -> io::Result<Box<dyn Channel>> {
         let port = Port::new(&self.storage, io);
         let storage = Arc::clone(&self.storage);
-        Ok(Box::new(FileChannel { disk: self, storage, port, watched_at: Timespec::default() }))
+        Ok(Box::new(FileChannel { _disk: self, storage, port, watched_tick: AtomicU64::new(0) }))
     }
 }
 
 struct FileChannel {
-    disk: Arc<FileDisk>,
+    _disk: Arc<FileDisk>,
     storage: Arc<Storage>,
     port: Port<Storage>,
     /// When it last looked at the file's size.
-    watched_at: Timespec,
+    watched_tick: AtomicU64,
 }
 
 impl FileChannel {
     /// Refuses what must not reach the file.
-    ///
-    /// A write past the end of a file that has shrunk turns what was lost into zeros, so the size
-    /// is looked at once in each tick of the kernel's clock. Only a write of the last block could
-    /// hide the loss for good, so that one always looks.
     #[inline]
-    fn check(&mut self, kind: OpKind, offset: u64, len: u64) -> Result<(), Error> {
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        if now != self.watched_at || offset.saturating_add(len) == self.storage.size_bytes() {
-            self.watched_at = now;
-            self.storage.watch();
+    fn check(&self, kind: OpKind, offset: u64, len: u64) -> Result<(), Error> {
+        if self.storage.medium != Medium::Opaque {
+            self.storage.watch(&self.watched_tick, offset.saturating_add(len));
         }
         self.storage.check(kind, offset, len)
     }
@@ -247,26 +230,20 @@ impl FileChannel {
     /// Starts a read or write on storage that can say when it would wait.
     fn transfer(&self, io: &mut Io, mut op: Op) -> Submitted {
         let storage = &*self.storage;
-        if storage.medium == Medium::Cached && op.kind == OpKind::Read {
-            // Whatever stops this attempt, the one that may wait finds out what it means.
-            let flags = ReadWriteFlags::NOWAIT;
-            if transfer::read(&storage.file, op.offset_bytes, &mut op.data, flags).is_ok() {
+        if !storage.is_direct() {
+            if op.kind == OpKind::Read && storage.read_cached(&mut op) {
                 return Submitted::Done(op.complete(Ok(())));
             }
-        }
-        if let (OpKind::Write, Some(writer)) = (op.kind, &self.disk.writer) {
-            return writer.submit(io, &self.port, op);
-        }
-        if let Some(ring) = io.ring() {
+        } else if let Some(ring) = io.ring() {
             let Some(port) = self.port.admit() else {
                 return Submitted::Full(op);
             };
-            if let Some(claimed) = storage.claim_for_ring(&op) {
+            if let Some(claimed) = storage.enter_ring(&op) {
                 ring.start(port, op, claimed);
                 return Submitted::Pending;
             }
         }
-        self.disk.workers.submit(io, &self.port, op)
+        storage.workers_for(op.kind).submit(io, &self.port, op)
     }
 }
 
@@ -286,8 +263,7 @@ impl Channel for FileChannel {
             (Medium::Cached | Medium::Direct, OpKind::Read | OpKind::Write) => {
                 self.transfer(io, op)
             }
-            (_, OpKind::Flush) => self.disk.flusher.submit(io, &self.port, op),
-            _ => self.disk.workers.submit(io, &self.port, op),
+            _ => self.storage.workers_for(op.kind).submit(io, &self.port, op),
         }
     }
 

@@ -1,14 +1,14 @@
 //! What the channels of one thread share.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, Once, PoisonError};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 
 use longbus_reactor::Waker;
 
 use crate::Completion;
 use crate::file::ring::Ring;
 use crate::layer::Router;
-use crate::workers::CHANNEL_DEPTH;
+use crate::workers::{CHANNEL_DEPTH, Wake};
 
 /// Collects the completions of all the channels of one thread.
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub struct Io {
     ring_refused: bool,
     /// Made when a layer first needs it.
     router: Option<Box<Router>>,
-    to_notify: Vec<Arc<Condvar>>,
+    to_wake: Vec<Wake>,
 }
 
 impl Io {
@@ -32,7 +32,7 @@ impl Io {
             ring: None,
             ring_refused: false,
             router: None,
-            to_notify: Vec::with_capacity(CHANNEL_DEPTH),
+            to_wake: Vec::with_capacity(CHANNEL_DEPTH),
         }
     }
 
@@ -70,9 +70,7 @@ impl Io {
         {
             ring.poll(done);
         }
-        while let Some(work) = self.to_notify.pop() {
-            work.notify_one();
-        }
+        self.to_wake.clear();
         let inbox = &self.completer.0;
         if inbox.any.load(Ordering::Acquire) {
             let mut waiting = inbox.done.lock().unwrap_or_else(PoisonError::into_inner);
@@ -82,8 +80,8 @@ impl Io {
     }
 
     /// Wakes a worker at the next poll. Woken at once, it would take the core for each operation.
-    pub(crate) fn notify_at_poll(&mut self, work: &Arc<Condvar>) {
-        self.to_notify.push(Arc::clone(work));
+    pub(crate) fn wake_at_poll(&mut self, worker: Option<Wake>) {
+        self.to_wake.extend(worker);
     }
 
     /// This thread's io_uring, unless the kernel refuses one.

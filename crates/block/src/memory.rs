@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::open_error::check_geometry;
 use crate::page_map::PageMap;
-use crate::workers::{Blocking, INLINE_ZEROING_BYTES, Port, Workers};
+use crate::workers::{Blocking, Domain, INLINE_ZEROING_BYTES, Port, Workers, zeroing_steps};
 use crate::{
     Access, Backend, Channel, Error, Info, Io, LeaseEnd, Op, OpKind, OpenError, Submitted,
 };
@@ -61,7 +61,7 @@ impl MemoryDisk {
         info.discard_granularity_bytes = 4096;
         info.volatile_cache = false;
         info.byte_addressable = true;
-        Self { info, pages: Arc::new(pages), workers: Workers::parallel(1) }
+        Self { info, pages: Arc::new(pages), workers: Workers::parallel(Domain::MEMORY, 1) }
     }
 }
 
@@ -161,7 +161,7 @@ impl Pages {
                 } else {
                     front.fill(0);
                 }
-                offset = offset + len;
+                offset += len;
                 piece = rest;
             }
         }
@@ -242,7 +242,11 @@ impl Blocking for Pages {
             }
             OpKind::Flush => {}
             OpKind::CompareAndWrite => return Err(Error::NotAtomic),
-            OpKind::WriteZeroes | OpKind::Deallocate | OpKind::Discard => self.discard(range)?,
+            OpKind::WriteZeroes | OpKind::Deallocate | OpKind::Discard => {
+                for step in zeroing_steps(op.offset_bytes..op.offset_bytes + op.len_bytes) {
+                    self.discard(self.locate(step.start, step.end - step.start)?)?;
+                }
+            }
         }
         Ok(())
     }

@@ -110,6 +110,9 @@ pub enum Error {
     /// later operation fails too.
     #[error("the file has shrunk, so part of the disk is lost")]
     Shrunk,
+    /// The block device is no longer there. Every later operation fails too.
+    #[error("the drive has been removed")]
+    Removed,
     /// A compare-and-write found other data, and wrote nothing.
     #[error("the range holds other data")]
     Mismatch,

@@ -1,18 +1,30 @@
-//! Threads for the calls that may wait.
+//! Each disk's queues of calls that may wait. Shared threads empty them.
+
+mod pool;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
-use std::{fmt, thread};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::{fmt, iter};
 
+pub(crate) use self::pool::{Domain, Wake};
+use self::pool::{Job, NoThread, POOL, lock};
 use crate::{Completer, Error, Io, Op, Submitted};
 
 /// The most operations that one channel has in flight.
 pub(crate) const CHANNEL_DEPTH: usize = 256;
 /// Freeing more memory than this at once takes too long for an I/O thread.
 pub(crate) const INLINE_ZEROING_BYTES: u64 = 4 << 20;
-/// A thread ends after this long without work.
-const IDLE_LIMIT: Duration = Duration::from_secs(30);
+
+/// Cuts a range of a file in memory into the pieces in which it is freed. The kernel locks the file
+/// for each call, and I/O threads that write to it wait for that lock.
+pub(crate) fn zeroing_steps(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let step = move |start: u64| {
+        let boundary = (start / INLINE_ZEROING_BYTES + 1).saturating_mul(INLINE_ZEROING_BYTES);
+        Some(start..range.end.min(boundary)).filter(|step| !step.is_empty())
+    };
+    iter::successors(step(range.start), move |last| step(last.end))
+}
 
 /// Storage that does an operation on the calling thread, however long it takes.
 pub(crate) trait Blocking: Send + Sync + 'static {
@@ -48,13 +60,12 @@ impl<S> Port<S> {
     }
 }
 
-/// A queue and the threads that empty it. Each disk has its own, so a stalled disk holds up no
-/// other. Threads start when they are needed.
-pub(crate) struct Workers<S>(Arc<Shared<S>>);
+/// A queue of one disk.
+pub(crate) struct Workers<S>(Arc<Queue<S>>);
 
-struct Shared<S> {
+struct Queue<S> {
     state: Mutex<State<S>>,
-    work: Arc<Condvar>,
+    domain: Domain,
     max_threads: usize,
     /// How many queued operations a thread takes at once.
     batch_limit: usize,
@@ -63,121 +74,140 @@ struct Shared<S> {
 }
 
 struct State<S> {
-    queue: VecDeque<(Port<S>, Op)>,
+    ops: VecDeque<(Port<S>, Op)>,
+    /// The threads that it has or is owed. There is one at least while it has operations.
     threads: usize,
-    /// The threads that wait for `work`.
-    sleeping: usize,
-    /// The threads that are executing.
+    /// Those that are executing.
     busy: usize,
-    closed: bool,
+    /// Empty lists, kept for their capacity.
+    spare: Vec<Batch<S>>,
+}
+
+struct Batch<S> {
+    ops: Vec<(Port<S>, Op, Result<(), Error>)>,
+    to_wake: Vec<Completer>,
 }
 
 impl<S: Blocking> Workers<S> {
     /// Executes up to `max_threads` operations at once.
-    pub(crate) fn parallel(max_threads: usize) -> Self {
-        Self::new(max_threads, 1, false)
+    pub(crate) fn parallel(domain: Domain, max_threads: usize) -> Self {
+        Self::new(domain, max_threads, 1, false)
     }
 
     /// Executes one operation at a time, and reports them in batches, which saves thread switches.
-    pub(crate) fn serial() -> Self {
-        Self::new(1, 64, false)
+    pub(crate) fn serial(domain: Domain) -> Self {
+        Self::new(domain, 1, 64, false)
     }
 
     /// Executes one operation at a time, and gives its result to all that were queued when it
     /// began. That suits flushes.
-    pub(crate) fn merging() -> Self {
-        Self::new(1, CHANNEL_DEPTH, true)
+    pub(crate) fn merging(domain: Domain) -> Self {
+        Self::new(domain, 1, CHANNEL_DEPTH, true)
     }
 
-    fn new(max_threads: usize, batch_limit: usize, merges: bool) -> Self {
-        let state =
-            State { queue: VecDeque::new(), threads: 0, sleeping: 0, busy: 0, closed: false };
-        let state = Mutex::new(state);
-        let work = Arc::default();
-        Self(Arc::new(Shared { state, work, max_threads, batch_limit, merges }))
+    fn new(domain: Domain, max_threads: usize, batch_limit: usize, merges: bool) -> Self {
+        let state = State { ops: VecDeque::new(), threads: 0, busy: 0, spare: Vec::new() };
+        Self(Arc::new(Queue { state: state.into(), domain, max_threads, batch_limit, merges }))
     }
 
+    /// Without a thread to be had, the channel is full.
     pub(crate) fn submit(&self, io: &mut Io, port: &Port<S>, op: Op) -> Submitted {
         let Some(port) = port.admit() else {
             return Submitted::Full(op);
         };
-        let mut state = self.0.lock();
-        let wanted = (state.busy + state.queue.len() + 1).min(self.0.max_threads);
-        if state.threads < wanted {
-            state.queue.reserve(CHANNEL_DEPTH);
-            let shared = Arc::clone(&self.0);
-            match thread::Builder::new().name("disk".to_owned()).spawn(move || shared.run()) {
-                Ok(_) => state.threads += 1,
-                Err(_) if state.threads > 0 => {}
-                Err(error) => return Submitted::Done(op.complete(Err(Error::from_io(&error)))),
+        match self.push(port, op) {
+            Ok(wake) => {
+                io.wake_at_poll(wake);
+                Submitted::Pending
             }
+            Err((_, op)) => Submitted::Full(op),
         }
-        // Each operation already in the queue has woken a thread.
-        let wake = state.sleeping > 0 && state.queue.len() < state.threads - state.busy;
-        state.queue.push_back((port, op));
-        drop(state);
-        if wake {
-            io.notify_at_poll(&self.0.work);
+    }
+
+    /// Queues an operation that has been admitted, or gives it back if no thread can be had.
+    pub(crate) fn push(&self, port: Port<S>, op: Op) -> Result<Option<Wake>, (Port<S>, Op)> {
+        let mut state = lock(&self.0.state);
+        if state.threads > 0 {
+            state.ops.push_back((port, op));
+            return Ok(self.0.widen(&mut state));
         }
-        Submitted::Pending
-    }
-}
-
-impl<S> Shared<S> {
-    fn lock(&self) -> MutexGuard<'_, State<S>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl<S: Blocking> Shared<S> {
-    fn run(&self) {
-        let mut batch = Vec::with_capacity(self.batch_limit);
-        let mut to_wake = Vec::with_capacity(self.batch_limit);
-        let mut state = self.lock();
-        loop {
-            if !state.queue.is_empty() {
-                let count = state.queue.len().min(self.batch_limit);
-                batch.extend(state.queue.drain(..count).map(|(port, op)| (port, op, Ok(()))));
-                state.busy += 1;
-                drop(state);
-                let mut shared = None;
-                for (port, op, result) in &mut batch {
-                    *result = shared.unwrap_or_else(|| port.storage().execute(op));
-                    shared = self.merges.then_some(*result);
-                }
-                // Free before completing, or the caller's next operation would start a thread.
-                self.lock().busy -= 1;
-                to_wake.extend(batch.drain(..).filter_map(|(port, op, end)| port.deliver(op, end)));
-                to_wake.drain(..).for_each(|completer| completer.wake());
-                state = self.lock();
-            } else if state.closed {
-                break;
-            } else {
-                state.sleeping += 1;
-                let (guard, wait) = self
-                    .work
-                    .wait_timeout(state, IDLE_LIMIT)
-                    .unwrap_or_else(PoisonError::into_inner);
-                state = guard;
-                state.sleeping -= 1;
-                if wait.timed_out() && state.queue.is_empty() {
-                    break;
-                }
+        match POOL.start(self.0.clone()) {
+            Ok(wake) => {
+                state.threads = 1;
+                state.ops.push_back((port, op));
+                Ok(wake)
             }
+            Err(NoThread) => Err((port, op)),
         }
-        state.threads -= 1;
     }
 }
 
-impl<S> Drop for Workers<S> {
-    fn drop(&mut self) {
-        self.0.lock().closed = true;
-        self.0.work.notify_all();
+impl<S: Blocking> Queue<S> {
+    /// Asks for another thread, if there is work for one.
+    fn widen(self: &Arc<Self>, state: &mut State<S>) -> Option<Wake> {
+        if state.threads >= self.max_threads.min(state.busy + state.ops.len()) {
+            return None;
+        }
+        POOL.widen(self.clone(), state.threads).inspect(|_| state.threads += 1)
+    }
+}
+
+impl<S: Blocking> Job for Queue<S> {
+    fn domain(&self) -> Domain {
+        self.domain
+    }
+
+    fn run_batch(self: Arc<Self>) -> bool {
+        let mut state = lock(&self.state);
+        let count = state.ops.len().min(self.batch_limit);
+        if count > 0 {
+            let new = || Batch { ops: Vec::new(), to_wake: Vec::new() };
+            let mut batch = state.spare.pop().unwrap_or_else(new);
+            batch.ops.extend(state.ops.drain(..count).map(|(port, op)| (port, op, Ok(()))));
+            state.busy += 1;
+            let helper = self.widen(&mut state);
+            drop(state);
+            drop(helper);
+            let mut shared = None;
+            for (port, op, result) in &mut batch.ops {
+                *result = shared.unwrap_or_else(|| port.storage().execute(op));
+                shared = self.merges.then_some(*result);
+            }
+            // Free before completing, or the caller's next operation would ask for a thread.
+            lock(&self.state).busy -= 1;
+            let Batch { ops, to_wake } = &mut batch;
+            to_wake.extend(ops.drain(..).filter_map(|(port, op, end)| port.deliver(op, end)));
+            to_wake.drain(..).for_each(|completer| completer.wake());
+            state = lock(&self.state);
+            state.spare.push(batch);
+        }
+        let has_more = !state.ops.is_empty();
+        state.threads -= usize::from(!has_more);
+        has_more
+    }
+}
+
+impl<S> Clone for Workers<S> {
+    fn clone(&self) -> Self {
+        Self(Arc::clone(&self.0))
     }
 }
 
 impl<S> fmt::Debug for Workers<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Workers(up to {})", self.0.max_threads)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_is_freed_in_steps_that_end_on_whole_pages() {
+        const STEP: u64 = INLINE_ZEROING_BYTES;
+        let steps: Vec<_> = zeroing_steps(512..2 * STEP + 1).collect();
+        assert_eq!(steps, [512..STEP, STEP..2 * STEP, 2 * STEP..2 * STEP + 1]);
+        assert_eq!(zeroing_steps(STEP..STEP).count(), 0);
     }
 }

@@ -13,6 +13,7 @@ const BLKDISCARD: libc::Ioctl = 0x1277;
 const BLKIOMIN: libc::Ioctl = 0x1278;
 const BLKIOOPT: libc::Ioctl = 0x1279;
 const BLKALIGNOFF: libc::Ioctl = 0x127a;
+const BLKGETSIZE64: libc::Ioctl = libc::_IOR::<usize>(0x12, 114);
 const LOOP_GET_STATUS64: libc::Ioctl = 0x4c05;
 
 /// A device's attributes in sysfs.
@@ -69,6 +70,14 @@ fn ask(device: &File, request: libc::Ioctl) -> u32 {
     // SAFETY: each request that is passed here writes one `int` through the pointer.
     unsafe { libc::ioctl(device.as_raw_fd(), request, &raw mut answer) };
     answer
+}
+
+/// Its size now. Unlike a seek to the end, this takes no lock.
+pub(super) fn size_bytes(device: &File) -> Option<u64> {
+    let mut size: u64 = 0;
+    // SAFETY: this request writes one 64-bit number through the pointer.
+    let result = unsafe { libc::ioctl(device.as_raw_fd(), BLKGETSIZE64, &raw mut size) };
+    (result == 0).then_some(size)
 }
 
 /// The inode number of the file behind a loop device.

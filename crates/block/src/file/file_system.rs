@@ -5,6 +5,7 @@ use std::fs::File;
 const BCACHEFS: u32 = 0xca45_1a4e;
 const BTRFS: u32 = 0x9123_683e;
 const CEPH: u32 = 0x00c3_6400;
+const CIFS: u32 = 0xff53_4d42;
 const EROFS: u32 = 0xe0f5_e1e2;
 const EXFAT: u32 = 0x2011_bab0;
 const EXT4: u32 = 0xef53;
@@ -14,6 +15,7 @@ const GFS2: u32 = 0x0116_1970;
 const NFS: u32 = 0x6969;
 const OCFS2: u32 = 0x7461_636f;
 const RAMFS: u32 = 0x8584_58f6;
+const SMB2: u32 = 0xfe53_4d42;
 const SQUASHFS: u32 = 0x7371_7368;
 const TMPFS: u32 = 0x0102_1994;
 const XFS: u32 = 0x5846_5342;
@@ -31,6 +33,11 @@ impl FileSystem {
 
     pub(super) fn is_in_memory(self) -> bool {
         matches!(self.0, TMPFS | RAMFS)
+    }
+
+    /// Whether it may ask another machine even when told not to wait, as for a file's size.
+    pub(super) fn is_remote(self) -> bool {
+        matches!(self.0, CEPH | CIFS | GFS2 | NFS | OCFS2 | SMB2)
     }
 
     /// Others may too, but only trying tells, and that changes the file's time.

@@ -17,6 +17,7 @@ use super::locks::{self, Refusal};
 use super::storage::{Alignment, BOUNCE_BYTES, Medium, Storage};
 use super::{Identity, image, uuids};
 use crate::open_error::check_geometry;
+use crate::workers::Domain;
 use crate::{FileOptions, Info, OpenError};
 
 /// The page cache's unit, and the largest sector in common use.
@@ -188,6 +189,8 @@ impl Opening<'_> {
         }
         let medium = if in_memory {
             Medium::Memory
+        } else if !self.is_device && FileSystem::of(&file).is_remote() {
+            Medium::Opaque
         } else {
             match read_first(&file, alignment.sector_bytes, ReadWriteFlags::NOWAIT) {
                 Ok(()) | Err(Errno::AGAIN) if direct => Medium::Direct,
@@ -198,8 +201,12 @@ impl Opening<'_> {
         self.measure(&file, &status, direct, &mut info)?;
 
         let identity = Identity::of(&file, &status, size_bytes);
+        let domain = Domain(match self.is_device {
+            true => fs::makedev(status.stx_rdev_major, status.stx_rdev_minor),
+            false => fs::makedev(status.stx_dev_major, status.stx_dev_minor),
+        });
         let storage =
-            Storage::new(file, self.is_device, medium, alignment, size_bytes, self.options);
+            Storage::new(file, self.is_device, domain, medium, alignment, size_bytes, self.options);
         Ok(Opened { info, identity, storage, exclusive: false })
     }
 

@@ -1,25 +1,27 @@
-//! Reads and writes through one thread's io_uring.
+//! Direct reads and writes through one thread's io_uring.
+//!
+//! Each has `RWF_NOWAIT`, so the kernel gives back one that would wait, and it goes to the shared
+//! workers. The kernel's own threads would be bounded by no rule that keeps stalled disks apart.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
 use std::{fmt, io, mem};
 
-use io_uring::types::Fd;
+use io_uring::types::{Fd, Timespec};
 use io_uring::{IoUring, opcode, squeue};
 use longbus_reactor::Waker;
 
 use super::storage::Storage;
 use super::transfer::STUCK;
-use crate::workers::{CHANNEL_DEPTH, Port};
+use crate::workers::{CHANNEL_DEPTH, Port, Wake};
 use crate::{Completion, Error, Op, OpKind};
 
 /// More operations than this, started between two polls, take more than one system call.
 const SUBMISSIONS: u32 = 512;
 /// The kernel keeps any completions beyond these until there is room.
 const COMPLETIONS: u32 = 2048;
-/// The kernel starts a thread for a call only when all its others are waiting. Its default limit
-/// is four a core, which one stalled disk could use up.
-const KERNEL_THREADS: u32 = 16384;
+/// How soon a transfer for which no worker could be had is offered to them again.
+static RETRY_INTERVAL: Timespec = Timespec::new().nsec(10_000_000);
 /// The most buffers that Linux takes in one call (`UIO_MAXIOV`).
 const MAX_PIECES: usize = 1024;
 
@@ -30,6 +32,8 @@ pub(crate) struct Ring {
     free: Vec<usize>,
     /// The slots that have yet to go into the submission queue.
     ready: VecDeque<usize>,
+    /// The workers that have been given transfers in this poll.
+    to_wake: Vec<Wake>,
 }
 
 #[derive(Default)]
@@ -44,8 +48,8 @@ struct Transfer {
     op: Op,
     claimed: bool,
     done_bytes: usize,
-    /// The kernel has refused once to start it without waiting.
-    may_wait: bool,
+    /// It is for a worker, and only a timer is with the kernel.
+    awaits_worker: bool,
 }
 
 #[repr(transparent)]
@@ -65,7 +69,8 @@ impl Ring {
         let cooperative =
             plain.clone().setup_coop_taskrun().setup_taskrun_flag().build(SUBMISSIONS);
         let ring = cooperative.or_else(|_| plain.build(SUBMISSIONS))?;
-        ring.submitter().register_iowq_max_workers(&mut [KERNEL_THREADS, 0])?;
+        // This changes nothing, and came with Linux 5.15.
+        ring.submitter().register_iowq_max_workers(&mut [0, 0])?;
         ring.submitter().register_eventfd(waker.as_fd().as_raw_fd())?;
         Ok(Self {
             ring,
@@ -73,6 +78,7 @@ impl Ring {
             slots: Vec::with_capacity(CHANNEL_DEPTH),
             free: Vec::with_capacity(CHANNEL_DEPTH),
             ready: VecDeque::with_capacity(CHANNEL_DEPTH),
+            to_wake: Vec::with_capacity(CHANNEL_DEPTH),
         })
     }
 
@@ -84,7 +90,7 @@ impl Ring {
             self.slots.len() - 1
         });
         self.slots[index].transfer =
-            Some(Transfer { port, op, claimed, done_bytes: 0, may_wait: false });
+            Some(Transfer { port, op, claimed, done_bytes: 0, awaits_worker: false });
         self.ready.push_back(index);
     }
 
@@ -127,27 +133,51 @@ impl Ring {
             let index = usize::try_from(entry.user_data()).expect("it was a slot's index");
             let place = &mut self.slots[index].transfer;
             let mut transfer = place.take().expect("a slot completes once");
-            if let Some(result) = transfer.advance(entry.result()) {
+            let mut outcome = None;
+            if !transfer.awaits_worker {
+                let Some(result) = transfer.advance(entry.result()) else {
+                    *place = Some(transfer);
+                    self.ready.push_back(index);
+                    continue;
+                };
                 let storage = transfer.port.storage();
-                if transfer.claimed {
-                    storage.release(&transfer.op);
-                }
-                let result = storage.after_ring(&transfer.op, result);
-                done.push(transfer.op.complete(result));
-                self.free.push(index);
-            } else {
-                *place = Some(transfer);
-                self.ready.push_back(index);
+                storage.leave_ring(&transfer.op, transfer.claimed);
+                outcome = storage.after_ring(&transfer.op, result);
             }
+            let Transfer { port, op, .. } = transfer;
+            if let Some(result) = outcome {
+                done.push(op.complete(result));
+            } else {
+                let workers = port.storage().workers_for(op.kind).clone();
+                match workers.push(port, op) {
+                    Ok(wake) => self.to_wake.extend(wake),
+                    Err((port, op)) => {
+                        *place = Some(Transfer {
+                            port,
+                            op,
+                            claimed: false,
+                            done_bytes: 0,
+                            awaits_worker: true,
+                        });
+                        self.ready.push_back(index);
+                        continue;
+                    }
+                }
+            }
+            self.free.push(index);
         }
+        self.to_wake.clear();
     }
 }
 
 impl Slot {
     /// The request for what is left of the transfer.
     fn entry(&mut self) -> squeue::Entry {
-        let Transfer { port, op, done_bytes, may_wait, .. } =
+        let Transfer { port, op, done_bytes, awaits_worker, .. } =
             self.transfer.as_mut().expect("a ready slot is in use");
+        if *awaits_worker {
+            return opcode::Timeout::new(&raw const RETRY_INTERVAL).build();
+        }
         let pieces = op.data.slices_mut(*done_bytes..op.data.len()).take(MAX_PIECES);
         self.pieces.clear();
         self.pieces.extend(pieces.map(|piece| {
@@ -160,11 +190,14 @@ impl Slot {
         let clamp = |len: usize| u32::try_from(len).unwrap_or(1 << 30);
         let list = self.pieces.as_ptr().cast();
         let count = clamp(self.pieces.len());
-        let flags = if port.storage().write_through { libc::RWF_DSYNC } else { 0 };
-        let entry = match (&self.pieces[..], op.kind == OpKind::Read) {
+        let is_read = op.kind == OpKind::Read;
+        let is_durable = port.storage().write_through && !is_read;
+        let flags = libc::RWF_NOWAIT | if is_durable { libc::RWF_DSYNC } else { 0 };
+        match (&self.pieces[..], is_read) {
             ([Piece(only)], true) => {
                 opcode::Read::new(file, only.iov_base.cast(), clamp(only.iov_len))
                     .offset(offset)
+                    .rw_flags(flags)
                     .build()
             }
             ([Piece(only)], false) => {
@@ -173,12 +206,13 @@ impl Slot {
                     .rw_flags(flags)
                     .build()
             }
-            (_, true) => opcode::Readv::new(file, list, count).offset(offset).build(),
+            (_, true) => {
+                opcode::Readv::new(file, list, count).offset(offset).rw_flags(flags).build()
+            }
             (_, false) => {
                 opcode::Writev::new(file, list, count).offset(offset).rw_flags(flags).build()
             }
-        };
-        if *may_wait { entry.flags(squeue::Flags::ASYNC) } else { entry }
+        }
     }
 }
 
@@ -186,12 +220,7 @@ impl Transfer {
     /// Takes the kernel's answer. Returns the outcome, or `None` if there is more to do.
     fn advance(&mut self, answer: i32) -> Option<Result<(), Error>> {
         let Ok(moved) = usize::try_from(answer) else {
-            let again = match -answer {
-                libc::EINTR => true,
-                libc::EAGAIN => !mem::replace(&mut self.may_wait, true),
-                _ => false,
-            };
-            return (!again).then(|| Err(Error::from_errno(-answer)));
+            return (-answer != libc::EINTR).then(|| Err(Error::from_errno(-answer)));
         };
         self.done_bytes += moved;
         if self.done_bytes >= self.op.data.len() {
@@ -199,7 +228,7 @@ impl Transfer {
         } else if moved > 0 {
             None
         } else if self.op.kind == OpKind::Read {
-            Some(Err(self.port.storage().met_end()))
+            Some(Err(Error::Shrunk))
         } else {
             Some(Err(STUCK))
         }

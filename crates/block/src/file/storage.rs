@@ -1,24 +1,27 @@
 //! An open file, and every operation on it as plain system calls.
 
 mod bounce;
+mod size;
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use longbus_memory::PAGE_BYTES;
-use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, SeekFrom, StatxFlags};
+use rustix::fs::{self, FallocateFlags};
 use rustix::io::{Errno, ReadWriteFlags, retry_on_intr};
 
 pub(super) use self::bounce::BOUNCE_BYTES;
 use super::claims::Claims;
+use super::device_queue::DeviceQueue;
 use super::syncs::Syncs;
 use super::{device, locks, transfer};
-use crate::open_error::check_growth;
-use crate::workers::Blocking;
+use crate::workers::{Blocking, Domain, Workers, zeroing_steps};
 use crate::{Error, FileOptions, Op, OpKind};
-use crate::{Info, OpenError};
+
+/// The most threads that read, write and zero one disk.
+const MAX_THREADS: usize = 16;
 
 /// How reads and writes can be done without holding up an I/O thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,23 +57,37 @@ pub(super) struct Storage {
     alignment: Alignment,
     read_only: bool,
     size_bytes: AtomicU64,
-    /// The file was once seen to be too small. What lay beyond is lost, even if it has grown again.
-    shrunk: AtomicBool,
+    /// It was once seen to be too small, or gone. That is final, even if it has grown again.
+    loss: OnceLock<Error>,
+    /// When a worker last looked at the size.
+    watched_tick: AtomicU64,
+    /// Held for writing around each call that zeroes or frees a range behind the page cache. Such a
+    /// call can lock the cache for seconds, and a read that misses waits even with `RWF_NOWAIT`.
+    cache_lock: RwLock<()>,
     /// Present if blocks are smaller than sectors, or once an operation has been about part of one.
     claims: OnceLock<Claims>,
     pub(super) syncs: Syncs,
+    /// Present for a file that may use a ring. A block device says by itself when it is full.
+    device_queue: Option<Arc<DeviceQueue>>,
+    workers: Workers<Self>,
+    /// For writes to a cached file, which the kernel does one at a time.
+    writer: Option<Workers<Self>>,
+    flusher: Workers<Self>,
 }
 
 impl Storage {
     pub(super) fn new(
         file: File,
         is_device: bool,
+        domain: Domain,
         medium: Medium,
         alignment: Alignment,
         size_bytes: u64,
         options: &FileOptions,
     ) -> Self {
         let splits_sectors = options.block_bytes < alignment.sector_bytes;
+        // Writes that wait for a sync do better side by side, where they share one.
+        let is_serial = medium == Medium::Cached && !is_device && options.write_cache;
         Self {
             direct: AtomicBool::new(alignment.sector_bytes > 1),
             file,
@@ -80,10 +97,35 @@ impl Storage {
             alignment,
             read_only: options.read_only,
             size_bytes: AtomicU64::new(size_bytes),
-            shrunk: AtomicBool::new(false),
+            loss: OnceLock::new(),
+            watched_tick: AtomicU64::new(0),
+            cache_lock: RwLock::new(()),
             claims: if splits_sectors { Claims::new().into() } else { OnceLock::new() },
             syncs: Syncs::default(),
+            device_queue: (medium == Medium::Direct && !is_device)
+                .then(|| DeviceQueue::of(domain.0)),
+            workers: Workers::parallel(domain, MAX_THREADS),
+            writer: is_serial.then(|| Workers::serial(domain)),
+            flusher: Workers::merging(domain),
         }
+    }
+
+    /// The queue for operations of this kind that may wait.
+    #[inline]
+    pub(super) fn workers_for(&self, kind: OpKind) -> &Workers<Self> {
+        match (kind, &self.writer) {
+            (OpKind::Write, Some(writer)) => writer,
+            (OpKind::Flush, _) => &self.flusher,
+            _ => &self.workers,
+        }
+    }
+
+    /// Does a read if all of it is in the page cache. Whatever stops this attempt, one that may
+    /// wait finds out what it means.
+    #[inline]
+    pub(super) fn read_cached(&self, op: &mut Op) -> bool {
+        let Ok(_unlocked) = self.cache_lock.try_read() else { return false };
+        transfer::read(&self.file, op.offset_bytes, &mut op.data, ReadWriteFlags::NOWAIT).is_ok()
     }
 
     #[inline]
@@ -96,62 +138,14 @@ impl Storage {
     }
 
     pub(super) fn fault(&self) -> Option<Error> {
-        let shrunk = self.shrunk.load(Ordering::Relaxed).then_some(Error::Shrunk);
-        shrunk.or(self.syncs.has_failed().then_some(Error::SyncFailed))
+        self.loss.get().copied().or(self.syncs.has_failed().then_some(Error::SyncFailed))
     }
 
     pub(super) fn inherit_fault(&self, fault: Error) {
         match fault {
-            Error::Shrunk => self.shrunk.store(true, Ordering::Relaxed),
+            Error::Shrunk | Error::Removed => _ = self.lose(fault),
             _ => self.syncs.inherit_failure(),
         }
-    }
-
-    /// Notices if a regular file has shrunk, without waiting for its storage.
-    #[cold]
-    pub(super) fn watch(&self) {
-        let size_bytes = self.size_bytes();
-        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
-        if let Ok(now) = fs::statx(&self.file, c"", flags, StatxFlags::TYPE | StatxFlags::SIZE)
-            && FileType::from_raw_mode(now.stx_mode.into()).is_file()
-            && now.stx_size < size_bytes
-        {
-            self.shrunk.store(true, Ordering::Relaxed);
-        }
-    }
-
-    /// Takes up the size that the file now has.
-    pub(super) fn grow(&self, info: &Info) -> Result<(), OpenError> {
-        let refuse = |kind, cause, remedy| OpenError::new(kind, &info.description, cause, remedy);
-        let end = fs::seek(&self.file, SeekFrom::End(0))
-            .map_err(|errno| refuse(errno.kind(), errno.to_string(), "check its storage"))?;
-        self.shrunk.fetch_or(end < info.size_bytes, Ordering::Relaxed);
-        check_growth(info, end)?;
-        if self.shrunk.load(Ordering::Relaxed) {
-            let invalid = std::io::ErrorKind::InvalidInput;
-            let cause = "it lost its end earlier";
-            return Err(refuse(invalid, cause.to_owned(), "reopen it to accept the loss"));
-        }
-        if self.is_direct() && !end.is_multiple_of(self.alignment.sector_bytes.into()) {
-            self.leave_direct().map_err(|errno| {
-                refuse(errno.kind(), errno.to_string(), "make it a whole number of sectors")
-            })?;
-        }
-        self.size_bytes.fetch_max(end, Ordering::Release);
-        Ok(())
-    }
-
-    /// Goes over to the page cache, since a direct write of a last, partial sector would make the
-    /// file longer. No write is in flight meanwhile: the cache could keep what it replaces.
-    fn leave_direct(&self) -> rustix::io::Result<()> {
-        // Only blocks that are smaller than sectors come here, so every write has a claim.
-        let claims = self.claims.get_or_init(Claims::new);
-        claims.claim(0..u64::MAX);
-        let result = fs::fcntl_getfl(&self.file)
-            .and_then(|flags| fs::fcntl_setfl(&self.file, flags - OFlags::DIRECT));
-        self.direct.store(result.is_err(), Ordering::Release);
-        claims.release(0..u64::MAX);
-        result
     }
 
     /// What reads and writes must now be multiples of.
@@ -174,8 +168,8 @@ impl Storage {
         let end = offset.saturating_add(len);
         if self.read_only && !matches!(kind, OpKind::Read | OpKind::Flush) {
             Err(Error::ReadOnly)
-        } else if self.shrunk.load(Ordering::Relaxed) {
-            Err(Error::Shrunk)
+        } else if let Some(&loss) = self.loss.get() {
+            Err(loss)
         } else if end <= self.size_bytes() {
             Ok(())
         } else {
@@ -192,26 +186,51 @@ impl Storage {
             || (op.offset_bytes & mask as u64 == 0 && op.data.slices(0..op.data.len()).all(fits))
     }
 
-    /// Takes the turn that a read or write needs to go through a ring. Returns whether it needed
-    /// one, which [`release`](Self::release) ends, or `None` if it must go to a thread.
+    /// Takes what a read or write needs to go through a ring, until [`leave_ring`](Self::leave_ring).
+    /// Returns whether it has claimed its sectors, or `None` if it must go to a thread.
     #[inline]
-    pub(super) fn claim_for_ring(&self, op: &Op) -> Option<bool> {
-        // Through the cache, a write that syncs itself could have its error reported to another.
-        if !self.is_aligned(op) || (self.writes_through(op) && !self.is_direct()) {
+    pub(super) fn enter_ring(&self, op: &Op) -> Option<bool> {
+        if !self.is_aligned(op) || self.device_queue.as_ref().is_some_and(|it| !it.try_enter(op)) {
             return None;
         }
-        self.claims_for(op).map_or(Some(false), |it| it.try_claim(self.sectors(op)).then_some(true))
+        match self.claims_for(op) {
+            None => Some(false),
+            Some(claims) if claims.try_claim(self.sectors(op)) => Some(true),
+            Some(_) => {
+                self.leave_ring(op, false);
+                None
+            }
+        }
     }
 
-    /// The outcome of a transfer to which a ring gave `result`.
     #[inline]
-    pub(super) fn after_ring(&self, op: &Op, result: Result<(), Error>) -> Result<(), Error> {
-        match result {
-            _ if !self.writes_through(op) => result,
-            Ok(()) if self.syncs.has_failed() => Err(Error::SyncFailed),
-            Ok(()) | Err(Error::NoSpace) => result,
+    pub(super) fn leave_ring(&self, op: &Op, claimed: bool) {
+        self.device_queue.iter().for_each(|queue| queue.leave(op));
+        if claimed {
+            self.release(op);
+        }
+    }
+
+    /// The outcome of a transfer to which a ring gave `result`, or `None` if a worker is to do it
+    /// again: because it has to wait, or because a failed sync has to be reported there.
+    #[inline]
+    pub(super) fn after_ring(
+        &self,
+        op: &Op,
+        result: Result<(), Error>,
+    ) -> Option<Result<(), Error>> {
+        if let Err(Error::Os(libc::EAGAIN | libc::EOPNOTSUPP)) = result {
+            return None;
+        }
+        match result.map_err(|error| self.explain(error)) {
+            result if !self.writes_through(op) => Some(result),
+            Ok(()) => (!self.syncs.has_failed()).then_some(Ok(())),
+            Err(error @ Error::NoSpace) => Some(Err(error)),
             // The kernel does not say whether it was the write that failed, or its sync.
-            Err(_) => result.inspect_err(|_| self.syncs.fail()),
+            Err(_) => {
+                self.syncs.fail();
+                None
+            }
         }
     }
 
@@ -221,17 +240,10 @@ impl Storage {
     }
 
     #[inline]
-    pub(super) fn release(&self, op: &Op) {
+    fn release(&self, op: &Op) {
         if let Some(claims) = self.claims_for(op) {
             claims.release(self.sectors(op));
         }
-    }
-
-    /// Records that a read met the end of the file, and returns its error.
-    #[cold]
-    pub(super) fn met_end(&self) -> Error {
-        self.shrunk.store(true, Ordering::Relaxed);
-        Error::Shrunk
     }
 
     #[inline]
@@ -241,13 +253,6 @@ impl Storage {
 
     fn sectors(&self, op: &Op) -> Range<u64> {
         widen(range_of(op), self.alignment.sector_bytes)
-    }
-
-    fn measure(&self) -> Result<(), Error> {
-        let size_bytes = self.size_bytes();
-        let end = fs::seek(&self.file, SeekFrom::End(0)).map_err(from_errno)?;
-        self.shrunk.fetch_or(end < size_bytes, Ordering::Relaxed);
-        self.check(OpKind::Read, 0, size_bytes)
     }
 
     pub(super) fn sync(&self) -> Result<(), Error> {
@@ -270,6 +275,20 @@ impl Storage {
         self.measure()
     }
 
+    /// Makes a `call` that zeroes or frees a range, so that no I/O thread waits long for its locks.
+    fn change_space(
+        &self,
+        range: Range<u64>,
+        call: impl Fn(&Range<u64>) -> rustix::io::Result<()>,
+    ) -> rustix::io::Result<()> {
+        if self.medium == Medium::Memory {
+            return zeroing_steps(range).try_for_each(|step| retry_on_intr(|| call(&step)));
+        }
+        let lock_cache = || self.cache_lock.write().unwrap_or_else(PoisonError::into_inner);
+        let _locked = (self.medium != Medium::Opaque && !self.is_direct()).then(lock_cache);
+        retry_on_intr(|| call(&range))
+    }
+
     fn discard(&self, op: &Op) -> Result<(), Error> {
         let mut unit = u64::from(self.alignment.zeroing_bytes);
         if self.is_device && !self.is_direct() {
@@ -282,9 +301,9 @@ impl Storage {
         if inner.is_empty() {
             return Ok(());
         }
-        let result = retry_on_intr(|| match self.is_device {
-            true => device::discard(&self.file, &inner),
-            false => fs::fallocate(&self.file, hole, inner.start, inner.end - inner.start),
+        let result = self.change_space(inner, |part| match self.is_device {
+            true => device::discard(&self.file, part),
+            false => fs::fallocate(&self.file, hole, part.start, part.end - part.start),
         });
         match result {
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
@@ -303,8 +322,10 @@ impl Storage {
         let inner = range.start.next_multiple_of(unit)..range.end - range.end % unit;
         if !inner.is_empty() {
             for mode in modes.map(|mode| mode | FallocateFlags::KEEP_SIZE) {
-                let len = inner.end - inner.start;
-                match retry_on_intr(|| fs::fallocate(&self.file, mode, inner.start, len)) {
+                let fallocate = |part: &Range<u64>| {
+                    fs::fallocate(&self.file, mode, part.start, part.end - part.start)
+                };
+                match self.change_space(inner.clone(), fallocate) {
                     Ok(()) => {
                         write_zeros(range.start..inner.start)?;
                         return write_zeros(inner.end..range.end);
@@ -321,10 +342,17 @@ impl Storage {
 impl Blocking for Storage {
     #[inline]
     fn execute(&self, op: &mut Op) -> Result<(), Error> {
+        if self.medium == Medium::Opaque {
+            self.watch(&self.watched_tick, op.offset_bytes + op.len_bytes);
+            self.check(op.kind, op.offset_bytes, op.len_bytes)?;
+        }
         let claims = self.claims_for(op);
         if let Some(claims) = claims {
             claims.claim(self.sectors(op));
         }
+        let queue =
+            self.device_queue.as_ref().filter(|_| matches!(op.kind, OpKind::Read | OpKind::Write));
+        queue.inspect(|queue| queue.enter(op));
         let mut result = match op.kind {
             OpKind::Read if self.is_aligned(op) => {
                 transfer::read(&self.file, op.offset_bytes, &mut op.data, ReadWriteFlags::empty())
@@ -341,13 +369,15 @@ impl Blocking for Storage {
             OpKind::WriteZeroes | OpKind::Deallocate => self.zero(op),
             OpKind::Discard => self.discard(op),
         };
+        queue.inspect(|queue| queue.leave(op));
         if claims.is_some() {
             self.release(op);
         }
-        if self.writes_through(op) {
-            result = result.and_then(|()| self.sync());
+        // After a failed sync this makes no call, and only reports that failure.
+        if self.writes_through(op) && (result.is_ok() || self.syncs.has_failed()) {
+            result = result.and(self.sync());
         }
-        result.map_err(|error| if error == Error::Shrunk { self.met_end() } else { error })
+        result.map_err(|error| self.explain(error))
     }
 }
 

@@ -1,6 +1,9 @@
 //! Reads and writes that go on until every byte has moved.
 //!
 //! A read that meets the end of the file fails with [`Error::Shrunk`].
+//!
+//! On tmpfs a mapping would be about twice as fast as `pread` and `pwrite`, but reading a hole
+//! through it fills the hole, and a full file system or a truncated file raises SIGBUS.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::AsFd;

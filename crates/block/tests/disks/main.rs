@@ -5,10 +5,12 @@ mod devices;
 mod direct;
 mod layers;
 mod names;
+mod power;
 mod protected;
 mod rig;
 mod root;
 mod shuffled;
+mod stalls;
 #[path = "../../examples/stripe.rs"]
 mod stripe;
 

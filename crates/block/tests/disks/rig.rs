@@ -1,6 +1,6 @@
 //! One I/O thread's view of a disk, and the checks that every kind of disk must pass.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
@@ -43,6 +43,13 @@ pub fn open_file(path: &Path, words: &str) -> FileDisk {
 
 pub fn open(path: &Path, words: &str) -> Result<Arc<dyn Backend>, OpenError> {
     Ok(Arc::new(FileDisk::open(path, &options(words))?))
+}
+
+/// How many threads this process has for disks: the shared workers, and any of io_uring's.
+pub fn worker_threads() -> usize {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = tasks.filter_map(|task| fs::read_to_string(task.path().join("comm")).ok());
+    names.filter(|name| name == "disk\n" || name.starts_with("iou-wrk")).count()
 }
 
 pub struct Rig {
