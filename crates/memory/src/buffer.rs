@@ -29,7 +29,7 @@ impl Buffer {
     pub fn huge(len: usize) -> io::Result<Self> {
         let buffer = Self::new(len)?;
         // Small pages are only slower.
-        let _ = buffer.region.prefer_huge_pages();
+        let _ = buffer.region.prefer_huge_pages(0..len);
         Ok(buffer)
     }
 
@@ -56,7 +56,7 @@ impl Buffer {
 
     /// Where the buffer starts in its region.
     #[inline]
-    fn offset(&self) -> usize {
+    pub(crate) fn offset(&self) -> usize {
         self.start.addr().get() - self.region.as_ptr().addr().get()
     }
 

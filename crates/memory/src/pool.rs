@@ -1,15 +1,19 @@
 //! Buffers of one size, shared between threads.
 
+mod free;
+
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::{Buffer, Buffers, PAGE_BYTES, Region};
+use self::free::Free;
+use crate::{Buffer, Buffers, HUGE_PAGE_BYTES, PAGE_BYTES, Region};
 
 /// A fixed number of page-aligned buffers in one region.
 ///
-/// The buffer freed last is used first, so only as much memory is resident as was ever in use at
-/// once. Buffers are not cleared between users.
+/// Only about as much memory is resident as was ever in use at once. Several buffers that are taken
+/// together are adjacent and on a transparent huge page where that can be, so a device gets them as
+/// one segment. Buffers are not cleared between users.
 #[derive(Clone, Debug)]
 pub struct Pool(Arc<Shared>);
 
@@ -17,7 +21,7 @@ pub struct Pool(Arc<Shared>);
 struct Shared {
     region: Region,
     buffer_bytes: usize,
-    free: Mutex<Vec<Buffer>>,
+    free: Mutex<Free>,
     /// The length of `free`, for readers that take no lock.
     free_count: AtomicUsize,
 }
@@ -30,10 +34,14 @@ impl Pool {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
         let all = Buffer::new(count.checked_mul(buffer_bytes).ok_or(io::ErrorKind::OutOfMemory)?)?;
+        // Runs come from this half. A single buffer is seldom filled, and would waste a huge page.
+        // Small pages are only slower.
+        let _ =
+            all.region().prefer_huge_pages(0..all.len() / 2 / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES);
         Ok(Self(Arc::new(Shared {
             region: all.region().clone(),
             buffer_bytes,
-            free: Mutex::new(all.into_chunks(buffer_bytes).collect()),
+            free: Mutex::new(Free::new(all.into_chunks(buffer_bytes))),
             free_count: AtomicUsize::new(count),
         })))
     }
@@ -54,7 +62,12 @@ impl Pool {
         self.0.region.len() / self.0.buffer_bytes
     }
 
-    fn with_free<T>(&self, change: impl FnOnce(&mut Vec<Buffer>) -> T) -> T {
+    fn put(&self, buffers: impl Iterator<Item = Buffer>) {
+        let shift = self.0.buffer_bytes.trailing_zeros();
+        self.with_free(|free| buffers.for_each(|one| free.put(one.offset() >> shift, one)));
+    }
+
+    fn with_free<T>(&self, change: impl FnOnce(&mut Free) -> T) -> T {
         let mut free = self.0.free.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut free);
         self.0.free_count.store(free.len(), Ordering::Relaxed);
@@ -62,7 +75,7 @@ impl Pool {
     }
 }
 
-/// Takes and returns buffers, locking the pool only when it runs dry or overflows.
+/// Takes and returns buffers. For a single one it locks the pool only when it runs dry or overflows.
 #[derive(Debug)]
 pub struct Cache {
     pool: Pool,
@@ -89,10 +102,12 @@ impl Cache {
     pub fn take(&mut self, len: usize, into: &mut Buffers) -> bool {
         assert!(into.list.is_empty(), "the list already has buffers");
         let count = self.count_for(len);
-        if self.free.len() < count && !self.refill(count) {
-            return false;
+        if count < 2 || !self.pool.with_free(|shared| shared.take_run(count, &mut into.list)) {
+            if self.free.len() < count && !self.refill(count) {
+                return false;
+            }
+            into.list.extend(self.free.drain(self.free.len() - count..));
         }
-        into.list.extend(self.free.drain(self.free.len() - count..));
         into.len = len;
         true
     }
@@ -105,6 +120,9 @@ impl Cache {
         // A buffer never grows, so one of the full size is one that the pool made.
         let is_own = |one: &Buffer| one.len() == *buffer_bytes && one.region().id() == region.id();
         from.len = 0;
+        if from.list.len() > 1 {
+            return self.pool.put(from.list.drain(..).filter(is_own));
+        }
         self.free.extend(from.list.drain(..).filter(is_own));
         if self.free.len() > self.limit {
             self.shrink_to(self.limit / 2);
@@ -124,8 +142,7 @@ impl Cache {
         self.pool.with_free(|shared| {
             let enough = shared.len() >= missing;
             if enough {
-                let from = shared.len().saturating_sub(missing + self.limit / 4);
-                self.free.extend(shared.drain(from..));
+                shared.take_singles(missing + self.limit / 4, &mut self.free);
             }
             enough
         })
@@ -134,7 +151,7 @@ impl Cache {
     #[cold]
     fn shrink_to(&mut self, keep: usize) {
         let coldest = self.free.len() - keep;
-        self.pool.with_free(|shared| shared.extend(self.free.drain(..coldest)));
+        self.pool.put(self.free.drain(..coldest));
     }
 }
 
@@ -159,7 +176,9 @@ mod tests {
         assert_eq!((second.len(), one.available()), (0, 1));
 
         one.give(&mut first);
-        assert!(!other.take(1, &mut second), "the first cache keeps what it was given");
+        assert!(one.take(1, &mut first));
+        one.give(&mut first);
+        assert!(!other.take(4 * 4096, &mut second), "the first cache keeps single buffers");
         one.release();
         assert!(other.take(4 * 4096, &mut second));
     }
@@ -181,6 +200,21 @@ mod tests {
         assert!(cache.take(4096, &mut run));
         assert_eq!(run.buffers()[0].len(), 4096);
         assert_eq!(run.buffers()[0].region().id(), pool.region().id());
+    }
+
+    #[test]
+    fn a_run_is_adjacent_however_the_pool_has_been_used() {
+        let pool = Pool::new(256, 4096).unwrap();
+        let mut cache = pool.cache(8);
+        let mut singles: Vec<_> = (0..200).map(|_| Buffers::new()).collect();
+        singles.iter_mut().for_each(|one| assert!(cache.take(1, one)));
+        (0..200).for_each(|at| cache.give(&mut singles[at * 77 % 200]));
+        for run in &mut singles[..32] {
+            assert!(cache.take(4 * 4096, run));
+            assert!(
+                run.buffers().windows(2).all(|pair| pair[0].as_ptr_range().end == pair[1].as_ptr())
+            );
+        }
     }
 
     #[test]

@@ -102,8 +102,8 @@ impl Region {
     }
 
     /// Asks for huge pages on first touch (`MADV_HUGEPAGE`).
-    pub(crate) fn prefer_huge_pages(&self) -> io::Result<()> {
-        self.advise(0..self.len(), libc::MADV_HUGEPAGE)
+    pub(crate) fn prefer_huge_pages(&self, range: Range<usize>) -> io::Result<()> {
+        self.advise(range, libc::MADV_HUGEPAGE)
     }
 
     /// Moves a range onto huge pages now (`MADV_COLLAPSE`, Linux 6.1).
