@@ -194,7 +194,8 @@ impl<'a> Plan<'a> {
 
 impl Drop for Plan<'_> {
     fn drop(&mut self) {
-        self.ports.clear();
+        // The first user of a new port goes last, so that one that closes never accepts.
+        self.ports.drain(..).rev().for_each(drop);
         self.namespaces.clear();
         for transport in self.transports.drain(..) {
             if let Err(error) = self.parts.effects.stop(&transport) {

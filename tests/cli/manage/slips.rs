@@ -1,5 +1,6 @@
 //! A slip or a slow boot does not cost a host its disk.
 
+use std::net::TcpListener;
 use std::{fs, thread};
 
 use crate::harness::Folder;
@@ -34,6 +35,26 @@ pub fn is_fenced(server: &Server, nsid: u32) -> bool {
     let disk = other.namespace(nsid).unwrap();
     let written = other.io_queue(2).unwrap().write(&disk, 1, &vec![0; disk.block_bytes as usize]);
     matches!(written, Err(Error::Status(Status::RESERVATION_CONFLICT)))
+}
+
+#[test]
+fn a_plan_that_is_given_up_leaves_no_port_open() {
+    let folder = Folder::new();
+    let free = || TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let (first, second) = (free(), free());
+    put(&folder, "vm.img", 1);
+    let text = toml(&["vm.img"]).replace("127.0.0.1:0", &first.to_string());
+    let server = serve_file(&folder, &text);
+    let moved = text.replace(&first.to_string(), &second.to_string());
+    server.edit(&moved.replace("vm.img", "vn.img"), "not reloaded, and nothing changed");
+    TcpListener::bind(second).unwrap();
+    drop(server);
+
+    // Another file at the path makes the start plan twice.
+    put(&folder, "vm.img", 2);
+    let server = serve_file(&folder, &text);
+    server.command("reopen --all");
+    assert_eq!(server.contents(), [(1, 2)]);
 }
 
 #[test]

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::subsystems::{check_name, no_listener};
 use crate::group::{Endpoint, Mail, Mailboxes, Order};
-use crate::model::{Barrier, Config, Driver, Port, lock};
-use crate::transport::{Factory, Transport};
+use crate::model::{Barrier, Config, Driver, Port, Shared, lock};
+use crate::transport::{Factory, Listener, Transport};
 use crate::{DiscoveryFilter, Error, Target};
 
 /// By name.
@@ -22,16 +22,22 @@ pub(super) struct Transports {
     pub created: BTreeMap<String, Arc<dyn Transport>>,
 }
 
-/// A port that starts to accept connections when this is dropped.
+/// A port that starts to accept connections when this is dropped. If the port has been stopped
+/// meanwhile, its socket closes instead.
 pub struct Paused {
+    shared: Arc<Shared>,
     mailboxes: Mailboxes,
-    start: Option<Order>,
+    socket: Option<(Endpoint, Box<dyn Listener>)>,
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        if let Some(start) = self.start.take() {
-            self.mailboxes[0].send(Mail::Order(start));
+        let Some((endpoint, listener)) = self.socket.take() else { return };
+        // Under the lock, so that the order to start comes before any order to stop.
+        let config = lock(&self.shared.config);
+        let open = config.ports.get(&endpoint.port.address);
+        if open.is_some_and(|port| Arc::ptr_eq(port, &endpoint.port)) {
+            self.mailboxes[0].send(Mail::Order(Order::Listen(endpoint, listener)));
         }
     }
 }
@@ -105,7 +111,7 @@ impl Target {
     }
 
     /// As [`listen`](Self::listen), but hosts wait in the port's queue until the [`Paused`] is
-    /// dropped, which must be before the port is stopped. Subsystems can be put there meanwhile.
+    /// dropped. Subsystems can be put there meanwhile.
     pub fn listen_paused(
         &self,
         address: &Address,
@@ -141,8 +147,10 @@ impl Target {
             secure: listener.is_secure(),
         });
         config.ports.insert(address.clone(), port.clone());
-        let start = Some(Order::Listen(Endpoint { port, transport }, listener));
-        Ok((address, Paused { mailboxes: self.mailboxes.clone(), start }))
+        let socket = Some((Endpoint { port, transport }, listener));
+        let paused =
+            Paused { shared: self.shared.clone(), mailboxes: self.mailboxes.clone(), socket };
+        Ok((address, paused))
     }
 
     /// Limits each host's discovery log to listeners like the one that it asks.
