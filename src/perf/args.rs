@@ -55,6 +55,9 @@ pub struct Args {
     /// Allow writes, which DESTROY the data in the namespace
     #[arg(long)]
     pub allow_writes: bool,
+    /// Follow each write with a Flush, as a database does. The two count as one I/O
+    #[arg(long)]
+    pub flush: bool,
     /// First write the seed's pattern over the whole span
     #[arg(long)]
     pub fill: bool,
@@ -105,6 +108,10 @@ impl Args {
         ensure!(
             self.read_percent.is_none() || matches!(self.workload, Workload::Randrw | Workload::Rw),
             "--read-percent needs a mixed workload; add --workload randrw or rw"
+        );
+        ensure!(
+            !self.flush || self.read_percent() < 100,
+            "--flush needs a workload that writes; add --workload randwrite"
         );
         ensure!(
             self.threads <= self.connections,

@@ -32,6 +32,7 @@ pub struct Plan {
     pub time: Duration,
     pub rate: Option<u32>,
     pub spin: bool,
+    pub flush: bool,
     pub fill: bool,
     pub verify: bool,
     pub seed: u32,
@@ -71,6 +72,7 @@ impl Plan {
             time: args.time,
             rate: args.rate,
             spin: args.spin,
+            flush: args.flush,
             // Unwritten memory is all one page, which would flatter our own target.
             fill: args.fill || args.remote.is_none(),
             verify: args.verify,

@@ -28,6 +28,8 @@ pub enum Phase {
 pub struct Io {
     pub bytes: Range<u64>,
     pub write: bool,
+    /// A Flush has yet to follow it.
+    pub flush: bool,
     /// What to write or to expect, if it matters.
     pub pattern: Option<Pattern>,
 }
@@ -79,7 +81,7 @@ impl<'a> Source<'a> {
                 self.cursor = self.places.min(first + (FILL_BYTES / self.plan.io_bytes).max(1));
                 let bytes = self.bytes(first..self.cursor);
                 let pattern = self.pattern(FILLED);
-                (first < self.cursor).then_some(Io { bytes, write: true, pattern })
+                (first < self.cursor).then_some(Io { bytes, write: true, flush: false, pattern })
             }
             Phase::ReadBack => {
                 let rest = &self.states[index(self.cursor)..];
@@ -87,7 +89,12 @@ impl<'a> Source<'a> {
                 let place = self.cursor + skipped.unwrap_or(rest.len()) as u64;
                 self.cursor = self.places.min(place + 1);
                 let pattern = self.pattern(*self.states.get(index(place))?);
-                Some(Io { bytes: self.bytes(place..place + 1), write: false, pattern })
+                Some(Io {
+                    bytes: self.bytes(place..place + 1),
+                    write: false,
+                    flush: false,
+                    pattern,
+                })
             }
         }
     }
@@ -116,7 +123,7 @@ impl<'a> Source<'a> {
             pattern = self.pattern(version);
         }
         self.cursor = self.after(place);
-        Io { bytes: self.bytes(place..place + 1), write, pattern }
+        Io { bytes: self.bytes(place..place + 1), write, flush: write && self.plan.flush, pattern }
     }
 
     /// Notes that an I/O is no longer in flight.

@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use longbus_host::{Data, Done, Payload, Queue};
 use longbus_reactor::{Events, Interest, Reactor};
+use longbus_wire::Command;
 use longbus_wire::opcode::nvm;
 
 use super::pattern::Pattern;
@@ -222,6 +223,7 @@ impl<'a> Worker<'a> {
         let job = &mut connection.jobs[usize::from(tag)];
         let block_bytes = self.plan.namespace.block_bytes;
         if !done.status().is_success() {
+            ensure!(job.at < job.io.bytes.end, "flushing failed: {}", done.status());
             let verb = if job.io.write { "writing" } else { "reading" };
             bail!("{verb} block {} failed: {}", job.at / u64::from(block_bytes), done.status());
         }
@@ -240,6 +242,11 @@ impl<'a> Worker<'a> {
         self.store.buffers.extend(done.data.into_vec());
         if job.at < job.io.bytes.end {
             return self.store.submit(self.plan, &mut connection.queue, job, tag);
+        }
+        if std::mem::take(&mut job.io.flush) {
+            let flush = Command::new(nvm::FLUSH, self.plan.namespace.id);
+            connection.queue.submit(flush, Data::None, tag.into())?;
+            return Ok(());
         }
         if self.measured.contains(&self.now) {
             self.tally.record(job.io.write, self.now - job.started);

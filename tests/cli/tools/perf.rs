@@ -94,6 +94,20 @@ fn each_workload_has_its_mix_and_order() {
 }
 
 #[test]
+fn a_flush_can_follow_each_write() {
+    let mock = Mock::start(|_| {});
+    fails(&line(&mock, "--flush"), "--flush needs a workload that writes");
+    let report = json(&line(&mock, "-w randwrite --flush -q 1 --allow-writes"));
+    let state = mock.state();
+    let on_io_queue = state.seen.iter().filter(|seen| seen.qid > 0);
+    let opcodes: Vec<_> = on_io_queue.map(|seen| seen.command.opcode).collect();
+    let (pairs, last) = opcodes.as_chunks();
+    assert!(pairs.iter().all(|pair| *pair == [nvm::WRITE, nvm::FLUSH]) && last == [nvm::FLUSH]);
+    let counted = number(&report["writes"]);
+    assert!(counted > 0.0 && (counted..=counted + 1.0).contains(&(pairs.len() as f64)));
+}
+
+#[test]
 fn size_span_and_namespace_decide_the_commands() {
     let mock = Mock::start(|target| target.namespace_ids = vec![3, 5]);
     assert_eq!(json(&line(&mock, ""))["namespace"], 3);
