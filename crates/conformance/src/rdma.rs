@@ -18,7 +18,7 @@ use serde_json::Value;
 
 use crate::{Data, Fabric, Link, Reply};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const ENTRIES: usize = 256;
 /// The longest capsule that a link can send.
 pub const CAPSULE_BYTES: usize = 8192;
@@ -129,13 +129,13 @@ impl RdmaLink {
         for buffer in all.split_to(ENTRIES * 16).into_chunks(16) {
             pair.receive(&mut completions, 0, Some(buffer)).unwrap();
         }
-        let found = device.resolve_address(to, Transport::Rc, PATIENCE)?.wait()?;
-        let route = found.resolve_route(PATIENCE)?.wait()?;
+        let found = device.resolve_address(to, Transport::Rc, TIMEOUT)?.wait()?;
+        let route = found.resolve_route(TIMEOUT)?.wait()?;
         Ok(Self {
             unsent: VecDeque::new(),
             outcome: None,
             responses: None,
-            handshake: Some(route.connect(&pair, offer, PATIENCE)?),
+            handshake: Some(route.connect(&pair, offer, TIMEOUT)?),
             domain,
             pair,
             completions,

@@ -24,7 +24,7 @@ pub(crate) const DEPTH: u16 = 32;
 /// After this many steps in which no link moves, none is expected to.
 const QUIET_STEPS: u32 = 8;
 /// In real time. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// One connection of a rig.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -226,7 +226,7 @@ impl Rig {
         let start = Instant::now();
         self.quiet_steps = 0;
         while !done(self) {
-            assert!(start.elapsed() < PATIENCE, "stuck with {:?}", self.statistics());
+            assert!(start.elapsed() < TIMEOUT, "stuck with {:?}", self.statistics());
             if self.nudge_disk && self.quiet_steps > QUIET_STEPS && self.disk.stalled() > 0 {
                 self.disk.release(self.rng.usize(..self.disk.stalled()));
                 self.quiet_steps = 0;

@@ -168,8 +168,10 @@ mod tests {
     #[test]
     fn a_run_gets_all_its_buffers_or_none() {
         let pool = Pool::new(4, 4096).unwrap();
-        let (mut one, mut other) = (pool.cache(4), pool.cache(0));
-        let (mut first, mut second) = (Buffers::new(), Buffers::new());
+        let mut one = pool.cache(4);
+        let mut other = pool.cache(0);
+        let mut first = Buffers::new();
+        let mut second = Buffers::new();
         assert!(one.take(8193, &mut first));
         assert!(first.buffers().iter().all(|buffer| buffer.as_ptr().addr() % 4096 == 0));
         assert!(!one.take(4097, &mut second));

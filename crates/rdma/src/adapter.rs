@@ -30,7 +30,8 @@ impl Adapters {
         }
         let domain = Domain::new(device)?;
         let pool = domain.register(&self.pool, Access::LOCAL_WRITE).map_err(|cause| {
-            let (size, name) = (self.pool.len() >> 20, &device.attributes().name);
+            let size = self.pool.len() >> 20;
+            let name = &device.attributes().name;
             io::Error::other(format!(
                 "cannot register the pool of {size} MiB with {name}: {cause}; \
                  raise the limit on locked memory (ulimit -l), or make the pool smaller"

@@ -1,6 +1,6 @@
 //! One queue pair: the commands that come on it, and the work that answers them.
 //!
-//! A request that the core hands over waits in one of three lines until the send queue has room,
+//! A request that the core hands over waits in one of three lists until the send queue has room,
 //! and goes back when the last of its work requests has completed.
 
 use std::collections::VecDeque;
@@ -14,12 +14,12 @@ use longbus_wire::{Command, Completion, Status};
 use serde::Serialize;
 
 use crate::hub::{Hub, Posted};
-use crate::listener::Applicant;
+use crate::listener::PendingConnection;
 use crate::sgl::HostMemory;
 
 /// The engine sends packets of one length in one burst, but a message's first packet is longer
 /// than the others. So a transfer of up to this many packets goes as that many messages.
-const MAX_CHOPS: usize = 8;
+const MAX_SEGMENTS: usize = 8;
 /// For the same reason responses wait until this much data is posted, which is about a burst.
 const BURST_BYTES: usize = 60 << 10;
 
@@ -83,7 +83,7 @@ pub(crate) struct Connection {
     packet_bytes: Option<usize>,
     read_depth: usize,
     reads_posted: usize,
-    /// The lines, of request indexes.
+    /// The lists, of request indexes.
     to_read: VecDeque<usize>,
     to_write: VecDeque<usize>,
     to_answer: VecDeque<usize>,
@@ -100,12 +100,12 @@ impl Connection {
     pub fn accept(
         cx: &Cx<'_>,
         queue: QueueId,
-        applicant: Applicant,
+        pending: PendingConnection,
         (key, hub): (usize, &mut Hub),
         context: u64,
     ) -> io::Result<Self> {
         let pair = hub.queue_pair(context)?;
-        let (handshake, read_depth) = applicant.accept(&pair)?;
+        let (handshake, read_depth) = pending.accept(&pair)?;
         let mtu = pair.query()?.peer.map(|peer| peer.mtu).filter(|_| hub.adapter.is_engine());
         cx.register(&handshake, queue.index(), longbus_reactor::Interest::READ)?;
         Ok(Self {
@@ -131,8 +131,8 @@ impl Connection {
         self.ends.as_ref().map(|(_, pair)| pair.number())
     }
 
-    /// Takes the connection manager's news.
-    pub fn hear(&mut self, cx: &mut Cx<'_>) {
+    /// Takes the connection manager's events.
+    pub fn handle_event(&mut self, cx: &mut Cx<'_>) {
         let Some((link, _)) = &mut self.ends else { return };
         match link {
             Link::Accepting(handshake) => match handshake.try_finish() {
@@ -198,7 +198,7 @@ impl Connection {
     }
 
     #[inline]
-    fn let_go(&mut self, transfer: &mut Transfer) -> Request {
+    fn release(&mut self, transfer: &mut Transfer) -> Request {
         self.held -= 1;
         transfer.request.take().expect("it is held")
     }
@@ -228,7 +228,7 @@ impl Connection {
         let index = id.index() as usize;
         let Some(at) = self.to_read.iter().position(|&one| one == index) else { return false };
         self.to_read.remove(at);
-        cx.fail(self.let_go(&mut tables.transfers[index]), Status::ABORT_REQUESTED);
+        cx.fail(self.release(&mut tables.transfers[index]), Status::ABORT_REQUESTED);
         true
     }
 
@@ -237,7 +237,7 @@ impl Connection {
         !(self.to_read.is_empty() && self.to_write.is_empty() && self.to_answer.is_empty())
     }
 
-    /// Stages as much of the lines as the credits allow.
+    /// Stages as much of the lists as the credits allow.
     pub fn post(&mut self, cx: &mut Cx<'_>, hub: &mut Hub, tables: &mut Tables) {
         match self.try_post(cx, hub, tables) {
             Ok(()) => {}
@@ -317,18 +317,19 @@ impl Connection {
         let request = transfer.request.as_ref().expect("it is held");
         let len = cx.data(request).len();
         let payload = Posted::Pool(mem::take(buffers_of(cx, request)));
-        let mut chops = [RemoteSlice::default(); MAX_CHOPS];
+        let mut segments = [RemoteSlice::default(); MAX_SEGMENTS];
         let slices = match (transfer.memory.slices(), self.packet_bytes) {
             (&[whole], Some(packet))
-                if (packet + 1..=packet * MAX_CHOPS).contains(&len)
+                if (packet + 1..=packet * MAX_SEGMENTS).contains(&len)
                     && len <= whole.len
-                    && (opcode == Opcode::Write || self.read_depth >= MAX_CHOPS * MAX_CHOPS) =>
+                    && (opcode == Opcode::Write
+                        || self.read_depth >= MAX_SEGMENTS * MAX_SEGMENTS) =>
             {
-                for (chop, offset) in chops.iter_mut().zip((0..len).step_by(packet)) {
+                for (segment, offset) in segments.iter_mut().zip((0..len).step_by(packet)) {
                     let address = whole.address.wrapping_add(offset as u64);
-                    *chop = RemoteSlice { address, len: packet.min(len - offset), ..whole };
+                    *segment = RemoteSlice { address, len: packet.min(len - offset), ..whole };
                 }
-                &chops[..len.div_ceil(packet)]
+                &segments[..len.div_ceil(packet)]
             }
             (slices, _) => slices,
         };
@@ -364,15 +365,15 @@ impl Connection {
         match done.opcode {
             Opcode::Read => {
                 self.reads_posted -= transfer.read_credits;
-                let request = self.let_go(transfer);
+                let request = self.release(transfer);
                 if done.status.is_ok() { cx.fetched(request) } else { cx.free(request) }
             }
-            // Its response is posted or in line, unless the lines were emptied.
+            // Its response is posted or listed, unless the lists were emptied.
             Opcode::Write if transfer.posted > 0 || self.ends.is_some() => {}
-            Opcode::Write => cx.free(self.let_go(transfer)),
+            Opcode::Write => cx.free(self.release(transfer)),
             _ => {
                 self.answered -= 1;
-                cx.free(self.let_go(transfer));
+                cx.free(self.release(transfer));
                 if let Some(capsule) = self.early.pop_front() {
                     self.submit(cx, tables, &capsule);
                     self.spare.push(capsule);
@@ -388,10 +389,10 @@ impl Connection {
             let _ = cx.deregister(&link);
         }
         self.early.clear();
-        let lines = [&mut self.to_read, &mut self.to_write, &mut self.to_answer].map(mem::take);
-        for index in lines.into_iter().flatten() {
+        let lists = [&mut self.to_read, &mut self.to_write, &mut self.to_answer].map(mem::take);
+        for index in lists.into_iter().flatten() {
             if tables.transfers[index].posted == 0 {
-                cx.free(self.let_go(&mut tables.transfers[index]));
+                cx.free(self.release(&mut tables.transfers[index]));
             }
         }
     }

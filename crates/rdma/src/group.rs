@@ -14,7 +14,7 @@ use slab::Slab;
 use crate::adapter::Adapters;
 use crate::connection::{Connection, Tables};
 use crate::hub::{Hub, Posted};
-use crate::listener::Applicant;
+use crate::listener::PendingConnection;
 use crate::options::Options;
 
 /// A connection's token is its queue's index. A hub's are its key with one of these bits.
@@ -156,13 +156,12 @@ impl transport::Group for Group {
         queue: QueueId,
         new: transport::Connection,
     ) -> io::Result<()> {
-        let applicant: Applicant =
+        let pending: PendingConnection =
             *new.state.downcast().map_err(|_| io::ErrorKind::InvalidInput)?;
-        let key = self.hub_for(cx, applicant.device())?;
+        let key = self.hub_for(cx, pending.device())?;
         self.serial = self.serial.wrapping_add(1);
         let context = u64::from(queue.index()) << 32 | u64::from(self.serial);
-        let accepted =
-            Connection::accept(cx, queue, applicant, (key, &mut self.hubs[key]), context);
+        let accepted = Connection::accept(cx, queue, pending, (key, &mut self.hubs[key]), context);
         let connection = accepted.inspect_err(|_| self.drop_unused_hubs())?;
         self.hubs[key].connections += 1;
         let index = queue.index() as usize;
@@ -186,7 +185,7 @@ impl transport::Group for Group {
         } else if token & EVENTS_TOKEN != 0 {
             self.read_events(cx, index);
         } else if let Some(Some(connection)) = self.connections.get_mut(index) {
-            connection.hear(cx);
+            connection.handle_event(cx);
         }
     }
 
@@ -233,14 +232,14 @@ impl transport::Group for Group {
     }
 
     fn prepare_sleep(&mut self, _cx: &mut Cx<'_>) -> Option<Duration> {
-        let patience = |hub: &mut Hub| match hub.completions.arm(Filter::Any) {
+        let timeout = |hub: &mut Hub| match hub.completions.arm(Filter::Any) {
             _ if !hub.batch.is_empty() => Some(Duration::ZERO),
             Ok(true) => Some(hub.completions.deadline()?.saturating_duration_since(Instant::now())),
             Ok(false) => Some(Duration::ZERO),
             // The next poll closes its connections.
             Err(_) => Some(Duration::from_millis(1)),
         };
-        self.hubs.iter_mut().filter_map(|(_, hub)| patience(hub)).min()
+        self.hubs.iter_mut().filter_map(|(_, hub)| timeout(hub)).min()
     }
 
     fn abort(&mut self, cx: &mut Cx<'_>, request: RequestId) {

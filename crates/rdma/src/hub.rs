@@ -66,7 +66,8 @@ impl Hub {
     const NOBODY: u64 = u64::MAX;
 
     pub fn new(adapter: Arc<Adapter>, options: &Options) -> io::Result<Self> {
-        let (domain, device) = (&adapter.domain, adapter.domain.device());
+        let domain = &adapter.domain;
+        let device = adapter.domain.device();
         let size = match options.shared_receives {
             0 => Size::default().pieces(1),
             depth => Size::exact(depth as usize).pieces(1),
@@ -74,8 +75,8 @@ impl Hub {
         let entries = COMPLETIONS.min(device.attributes().max_completions);
         let mut completions = CompletionQueue::new(device, entries)?;
         let receives = domain.shared_receive_queue(&mut completions, size, Self::NOBODY)?;
-        let (depth, len) =
-            (receives.capacity().depth, size_of::<Command>() + options.in_capsule_bytes as usize);
+        let depth = receives.capacity().depth;
+        let len = size_of::<Command>() + options.in_capsule_bytes as usize;
         let stride = len.next_multiple_of(CACHE_LINE_BYTES);
         // Each command lands in the next buffer, which on small pages costs a TLB miss.
         let all = Buffer::huge(depth * stride)?;

@@ -51,10 +51,12 @@ impl Listener {
             Choice::Engine | Choice::Frames => Some(Provider::Engine),
         };
         settings.engine.progress = Progress::Caller;
-        (settings.engine.link, settings.engine.lanes) = match choice {
-            Choice::Frames => (EngineLink::Frames, adapters.groups.min(MAX_FRAMES_LANES)),
-            _ => (EngineLink::Udp, adapters.groups.min(MAX_LANES)),
+        let (link, most_lanes) = match choice {
+            Choice::Frames => (EngineLink::Frames, MAX_FRAMES_LANES),
+            _ => (EngineLink::Udp, MAX_LANES),
         };
+        settings.engine.link = link;
+        settings.engine.lanes = adapters.groups.min(most_lanes);
         let device = Device::open(at.ip(), &settings)?;
         // Pinning the pool is slow and can fail, so it is better done now than on an I/O thread.
         let adapter = adapters.get(&device)?;
@@ -109,11 +111,14 @@ impl transport::Listener for Listener {
             self.inner.take_if(|_| !self.address.ip().is_unspecified());
         }
         let Some(request) = request? else { return Ok(None) };
-        let (peer, local) = (request.peer_address(), request.local_address());
+        let peer = request.peer_address();
+        let local = request.local_address();
         match judge(request.parameters(), &self.options) {
-            Ok(depth) => {
-                Ok(Some(Connection::new(peer, local, Applicant { request: Some(request), depth })))
-            }
+            Ok(depth) => Ok(Some(Connection::new(
+                peer,
+                local,
+                PendingConnection { request: Some(request), depth },
+            ))),
             Err(reason) => {
                 refuse(request, reason);
                 Ok(None)
@@ -149,12 +154,12 @@ fn refuse(request: ConnectionRequest, reason: u16) {
 }
 
 /// A request that passed. Dropping it tells the host that there are no resources.
-pub(crate) struct Applicant {
+pub(crate) struct PendingConnection {
     request: Option<ConnectionRequest>,
     depth: u16,
 }
 
-impl Applicant {
+impl PendingConnection {
     pub fn device(&self) -> &Device {
         self.request.as_ref().expect("only accepting takes it").device()
     }
@@ -166,7 +171,8 @@ impl Applicant {
     ) -> verbs::Result<(verbs::Operation<verbs::Connection>, u8)> {
         let most = self.device().attributes().max_initiator_depth;
         let request = self.request.take().expect("only accepting takes it");
-        let (mut answer, mut ours) = (Accept::default(), Parameters::default());
+        let mut answer = Accept::default();
+        let mut ours = Parameters::default();
         answer.crqsize.set(self.depth);
         ours.private_data = answer.as_bytes().into();
         ours.responder_resources = 0;
@@ -176,7 +182,7 @@ impl Applicant {
     }
 }
 
-impl Drop for Applicant {
+impl Drop for PendingConnection {
     fn drop(&mut self) {
         if let Some(request) = self.request.take() {
             refuse(request, reject::NO_RESOURCES);

@@ -26,14 +26,16 @@ impl HostMemory {
 
     #[inline]
     pub fn copy_from(&mut self, other: &Self) {
-        (self.count, self.invalidate) = (other.count, other.invalidate);
+        self.count = other.count;
+        self.invalidate = other.invalidate;
         self.slices[..other.count].copy_from_slice(other.slices());
     }
 
     /// Reads the SGL of a command, which `data` followed in its capsule.
     #[inline]
     pub fn parse<'a>(&mut self, command: &Command, data: &'a [u8]) -> Payload<'a> {
-        (self.count, self.invalidate) = (0, None);
+        self.count = 0;
+        self.invalidate = None;
         let sgl = command.sgl;
         let payload = match sgl.identifier {
             Keyed::ADDRESS | Keyed::INVALIDATE => self.add(&[sgl.into()]),
@@ -57,7 +59,9 @@ impl HostMemory {
         // Sixteen lengths of 24 bits cannot overflow.
         let mut total = 0;
         for keyed in list {
-            let (address, len, key) = (keyed.address.get(), keyed.len_bytes(), keyed.key.get());
+            let address = keyed.address.get();
+            let len = keyed.len_bytes();
+            let key = keyed.key.get();
             match keyed.identifier {
                 Keyed::ADDRESS => {}
                 Keyed::INVALIDATE => self.invalidate = Some(key),

@@ -1,6 +1,6 @@
 //! One socket: the system calls around its [`Receiver`] and [`Outbox`], and its end.
 
-mod deaf;
+mod backpressure;
 mod moving;
 mod read;
 #[cfg(test)]
@@ -17,7 +17,7 @@ use longbus_target::auth::tls::Session;
 use longbus_target::transport::{Cx, QueueId, Request};
 use longbus_wire::Completion;
 
-use self::deaf::Deafness;
+use self::backpressure::Backpressure;
 use crate::group::Counters;
 use crate::options::Options;
 use crate::receive::Receiver;
@@ -38,7 +38,7 @@ pub(crate) struct Connection {
     outbox: Outbox,
     /// The socket is full, and is watched for room.
     blocked: bool,
-    deafness: Deafness,
+    backpressure: Backpressure,
     /// How much another target left unsent, data included; or room for a PDU that was copied.
     inherited_bytes: usize,
     /// A termination request is in the outbox or sent, and the host has not hung up.
@@ -62,7 +62,7 @@ impl Connection {
             receiver: Receiver::new(queue, options.capsule_limit()),
             outbox: Outbox::new(options.success_flag),
             blocked: false,
-            deafness: Deafness::default(),
+            backpressure: Backpressure::default(),
             inherited_bytes: 0,
             lingering: false,
             closed_at: None,
@@ -108,10 +108,10 @@ impl Connection {
             Ok(drained) => drained,
             Err(error) => return self.lost(cx, Some(error)),
         };
-        self.deafness.hear();
+        self.backpressure.note_progress();
         if self.blocked == drained {
             if drained {
-                self.catch_up(cx);
+                self.repeat_set_aside(cx);
             }
             self.blocked = !self.blocked;
             let interest = if self.blocked { Interest::BOTH } else { Interest::READ };
@@ -185,7 +185,7 @@ impl Connection {
 
     pub fn release(mut self, cx: &mut Cx<'_>) {
         self.outbox.abandon(cx);
-        self.deafness.aside.take().into_iter().flatten().for_each(|request| cx.free(request));
+        self.backpressure.aside.take().into_iter().flatten().for_each(|request| cx.free(request));
         // A child process may hold a copy of the descriptor, which would keep it watched.
         let _ = cx.deregister(&self.socket);
         cx.removed(self.queue);

@@ -166,7 +166,8 @@ impl transport::Group for Group {
         let Some(connection) = busiest.filter(|_| times >= STREAK && cx.is_spinning()) else {
             return false;
         };
-        let (buffer, counters) = (&mut self.receive_buffer, &mut self.counters);
+        let buffer = &mut self.receive_buffer;
+        let counters = &mut self.counters;
         let found = (0..READS_PER_POLL).any(|_| connection.receive(cx, buffer, counters));
         if found {
             self.unsent.push(token);

@@ -19,7 +19,8 @@ const MAX_DATA_BYTES: u32 = 2 << 20;
 
 /// Why nothing more is read.
 pub(crate) enum Ending {
-    /// The host broke the protocol. A termination request is in the outbox.
+    /// The host broke the protocol. A termination request is in the outbox, and no more PDUs are
+    /// handled (NVMe/TCP 1.0, section 3.5).
     Terminate(Fatal),
     /// The host sent a termination request.
     Terminated(Fatal),
@@ -127,7 +128,8 @@ impl Receiver {
         let Awaited { ttag, .. } =
             self.awaited.filter(|_| !self.framing.is_some_and(Framing::data_digest))?;
         let lease = cx.fetch_in_place(&self.transfers[ttag].request, is_complete)?;
-        (self.awaited, self.current) = (None, Some(DataPdu { ttag, range: 0..lease.len() }));
+        self.awaited = None;
+        self.current = Some(DataPdu { ttag, range: 0..lease.len() });
         Some(lease)
     }
 
@@ -151,7 +153,8 @@ impl Receiver {
 
     /// Frees the requests whose data will not come now.
     pub fn abandon(&mut self, cx: &mut Cx<'_>) {
-        (self.awaited, self.current) = (None, None);
+        self.awaited = None;
+        self.current = None;
         self.transfers.drain().for_each(|transfer| cx.free(transfer.request));
     }
 
@@ -222,7 +225,8 @@ impl Receiver {
             kind::IC_REQ => {
                 let framing = Framing::negotiate(specific(header)?)?;
                 let mut response = Initialize::default();
-                (response.dgst, response.limit) = (framing.digests(), MAX_DATA_BYTES.into());
+                response.dgst = framing.digests();
+                response.limit = MAX_DATA_BYTES.into();
                 outbox.initialize(framing, &response);
                 self.framing = Some(framing);
                 Ok(header.len())
@@ -231,7 +235,8 @@ impl Receiver {
         }
     }
 
-    /// Checks the header of an H2CData PDU. Returns how much of `bytes` it took.
+    /// Checks the header of an H2CData PDU (NVMe/TCP 1.0, section 3.3.2.2). Returns how much of
+    /// `bytes` it took.
     fn start_data(
         &mut self,
         cx: &mut Cx<'_>,
@@ -255,7 +260,8 @@ impl Receiver {
         if shape.data_bytes > MAX_DATA_BYTES {
             return Err(Fatal::LimitExceeded);
         }
-        let (start, total) = (header.offset.get() as usize, cx.data(&transfer.request).len());
+        let start = header.offset.get() as usize;
+        let total = cx.data(&transfer.request).len();
         let range = start..start.saturating_add(shape.data_bytes as usize);
         if range.end > total {
             return Err(Fatal::OutOfRange);
@@ -273,7 +279,8 @@ impl Receiver {
                 Ok(common.plen.get() as usize)
             }
             None if range.len() == total && common.plen.get() as usize <= room => {
-                let (data_offset, pdu_bytes) = (shape.data_offset, common.plen.get() as usize);
+                let data_offset = shape.data_offset;
+                let pdu_bytes = common.plen.get() as usize;
                 self.awaited = Some(Awaited { ttag, data_offset, pdu_bytes });
                 Ok(0)
             }
@@ -344,7 +351,7 @@ fn specific<T: FromBytes + KnownLayout + Immutable>(header: &[u8]) -> Result<&T,
     T::ref_from_prefix(rest).map(|(specific, _)| specific).map_err(|_| Fatal::InvalidField(2))
 }
 
-/// Where a command's SGL says that its data is.
+/// Where a command's SGL says that its data is (NVMe/TCP 1.0, section 3.3.2).
 #[inline]
 fn payload<'a>(command: &Command, body: &Body<'a>, framing: Framing) -> Payload<'a> {
     let len = command.sgl.length.get();

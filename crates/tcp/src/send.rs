@@ -103,7 +103,8 @@ impl Outbox {
     /// Adds a request's data and completion.
     #[inline(always)]
     pub fn respond(&mut self, cx: &mut Cx<'_>, request: Request, completion: &Completion) {
-        let (len, cid) = (cx.data(&request).len(), completion.cid.get());
+        let len = cx.data(&request).len();
+        let cid = completion.cid.get();
         let mut start = if self.delivered.is_empty() { 0 } else { self.take_delivered(cid, len) };
         if len == 0 {
             cx.free(request);
@@ -115,6 +116,7 @@ impl Outbox {
                 start = end;
             }
         }
+        // Only where head pointers are turned off (NVMe/TCP 1.0, section 3.3.2.1).
         let implied = self.success_flag
             && completion.result == 0
             && !cx.queue(request.queue()).flow_control();
@@ -124,12 +126,14 @@ impl Outbox {
             self.framing.put(&mut self.headers, kind::CAPSULE_RESP, 0, completion, 0);
         }
         let last = self.splices.back_mut().expect("it has just been added");
-        (last.around.1, last.request) = (self.headers.len() - last.at, Some(request));
+        last.around.1 = self.headers.len() - last.at;
+        last.request = Some(request);
     }
 
     #[inline(always)]
     fn put_data(&mut self, data: Data<'_>, cid: u16, flags: u8, part: Range<usize>) {
-        let (start, len) = (self.headers.len(), wire_len(part.len()));
+        let start = self.headers.len();
+        let len = wire_len(part.len());
         let header = Transfer::new(cid, 0, wire_len(part.start), len);
         self.framing.put(&mut self.headers, kind::C2H_DATA, flags, &header, len);
         let at = self.headers.len();
@@ -153,7 +157,8 @@ impl Outbox {
 
     /// Lists what is unsent, as far as it is [locked](Self::lock) and `gather` has room.
     pub fn gather<'a>(&'a self, cx: &'a Cx<'_>, gather: &mut Gather<'a>) {
-        let (mut from, mut skip) = (self.headers_sent, self.data_sent);
+        let mut from = self.headers_sent;
+        let mut skip = self.data_sent;
         for (index, splice) in self.splices.iter().enumerate() {
             if index == self.locked {
                 gather.push(&self.headers[from..self.start_of(splice)]);
@@ -168,7 +173,8 @@ impl Outbox {
             if !fits {
                 return;
             }
-            (from, skip) = (splice.at, 0);
+            from = splice.at;
+            skip = 0;
         }
         gather.push(&self.headers[from..]);
     }
@@ -176,7 +182,9 @@ impl Outbox {
     /// Copies the start of what is unsent to `room`, as far as it is [locked](Self::lock), and
     /// returns how much that was.
     pub fn copy(&self, cx: &Cx<'_>, room: &mut [u8]) -> usize {
-        let (mut from, mut skip, mut filled) = (self.headers_sent, self.data_sent, 0);
+        let mut from = self.headers_sent;
+        let mut skip = self.data_sent;
+        let mut filled = 0;
         for (index, splice) in self.splices.iter().map(Some).chain([None]).enumerate() {
             let end = match splice {
                 Some(splice) if index < self.locked => splice.at,
@@ -193,7 +201,9 @@ impl Outbox {
             let len = (splice.part.len() - skip).min(room.len() - filled);
             cx.data(self.owner(index, splice))
                 .read_at(splice.part.start + skip, &mut room[filled..][..len]);
-            (from, skip, filled) = (splice.at, 0, filled + len);
+            from = splice.at;
+            skip = 0;
+            filled = filled + len;
         }
         filled
     }

@@ -338,7 +338,7 @@ fn bad_options_are_refused_by_name() {
 }
 
 /// Hosts that each ask for two large reads and read nothing, until they want more than the pool.
-fn deaf_crowd(fabric: Tcp, data: &[u8]) -> (Rig, Queue, Vec<(usize, Ticket)>) {
+fn stalled_crowd(fabric: Tcp, data: &[u8]) -> (Rig, Queue, Vec<(usize, Ticket)>) {
     let listener = json!({ "socket_buffer_bytes": 8192 });
     let mut rig = Rig::with(Tcp { listener, ..fabric }, |it| {
         (it.max_transfer_bytes, it.pool_bytes) = (256 << 10, 4 << 20)
@@ -363,7 +363,7 @@ const LARGE: usize = 256 << 10;
 fn hosts_that_stop_reading_give_up_their_buffers_and_get_their_data_later() {
     let data = noise(1, 2 * LARGE);
     for (digests, hpda, hands_over) in [(0, 0, false), (3, 7, false), (3, 0, true)] {
-        let (mut rig, io, reads) = deaf_crowd(Tcp { digests, hpda, ..Tcp::default() }, &data);
+        let (mut rig, io, reads) = stalled_crowd(Tcp { digests, hpda, ..Tcp::default() }, &data);
         let read = rig.submit(io, blocks(nvm::READ, 0, LARGE), Data::In(LARGE));
         // Nobody is cut off so soon.
         rig.advance(Duration::from_secs(3));
@@ -380,7 +380,7 @@ fn hosts_that_stop_reading_give_up_their_buffers_and_get_their_data_later() {
 
 #[test]
 fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
-    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 2 * LARGE));
+    let (mut rig, _, reads) = stalled_crowd(Tcp::default(), &noise(1, 2 * LARGE));
     rig.advance(Duration::from_secs(3));
     rig.control(|target| target.remove_namespace(longbus_conformance::NQN, 1)).unwrap();
     // No read may end with data of the disk that takes the old one's place.
@@ -389,7 +389,7 @@ fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
         rig.target.add_namespace(longbus_conformance::NQN, other, &Default::default()).unwrap(),
         1
     );
-    // One host in four stays deaf.
+    // One host in four stays stalled.
     let returning: Vec<_> = reads.chunks(8).flat_map(|four| &four[2..]).copied().collect();
     returning.iter().for_each(|(_, read)| rig.stall(read.queue, false));
     let replies: Vec<_> = returning.iter().map(|&(_, read)| rig.wait(read)).collect();
@@ -402,13 +402,13 @@ fn a_read_that_was_set_aside_can_fail_or_be_left_for_good() {
 
 #[test]
 fn no_read_overtakes_those_that_were_set_aside() {
-    let (mut rig, _, reads) = deaf_crowd(Tcp::default(), &noise(1, 2 * LARGE));
+    let (mut rig, _, reads) = stalled_crowd(Tcp::default(), &noise(1, 2 * LARGE));
     rig.advance(Duration::from_secs(3));
     rig.disk.set(|it| it.lend = true);
     for two in reads.chunks(2) {
         rig.submit(two[0].1.queue, blocks(nvm::READ, 0, LARGE), Data::In(LARGE));
     }
     rig.settle();
-    // The last hosts were never found deaf, since nobody lacked buffers by then.
+    // The last hosts were never found stalled, since nobody lacked buffers by then.
     assert!((1..reads.len() / 2).contains(&rig.disk.leases()), "{}", rig.disk.leases());
 }

@@ -6,7 +6,7 @@ use std::{mem, thread};
 use longbus_target::handover::Parcel;
 use longbus_target::{Error, PollGroup, Target};
 
-use super::{NQN, PATIENCE, Rig, serve};
+use super::{NQN, Rig, TIMEOUT, serve};
 
 impl Rig {
     /// Replaces the target with one that serves the same disk, and takes over its connections.
@@ -25,17 +25,17 @@ impl Rig {
         let (new, mut groups) = serve(&self.options, &self.disk, self.groups.len());
         let (old, mut new) = (self.target.clone(), Arc::new(new));
         let ports = self.without_hosts(&mut groups, || {
-            new.pause(PATIENCE)?;
-            old.save_ports(PATIENCE)
+            new.pause(TIMEOUT)?;
+            old.save_ports(TIMEOUT)
         })?;
         new.restore_ports(ports)?;
         self.fabric.listen_again(&new, &self.address);
         new.add_listener(NQN, &self.address)?;
         set_up(&new);
         let outcome = self.without_hosts(&mut groups, || {
-            old.pause(PATIENCE)?;
-            let mut parcel = old.save(PATIENCE)?;
-            old.release(PATIENCE)?;
+            old.pause(TIMEOUT)?;
+            let mut parcel = old.save(TIMEOUT)?;
+            old.release(TIMEOUT)?;
             meddle(&mut parcel);
             let outcome = new.restore(parcel);
             let (winner, loser) = if outcome.is_ok() { (&new, &old) } else { (&old, &new) };

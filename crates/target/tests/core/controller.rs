@@ -101,9 +101,9 @@ fn an_idle_discovery_controller_ends_after_two_minutes() {
 fn a_namespace_change_is_reported_once_until_its_log_is_read() {
     const EVENT: u64 = 0x04_00_02;
     let mut rig = rig();
-    let (admin, deaf) = (rig.host().admin, rig.host().admin);
+    let (admin, other) = (rig.host().admin, rig.host().admin);
     rig.result(admin, feature::set(fid::ASYNC_EVENTS, notice::NAMESPACES_CHANGED));
-    let (first, unasked) = (await_event(&mut rig, admin), await_event(&mut rig, deaf));
+    let (first, unasked) = (await_event(&mut rig, admin), await_event(&mut rig, other));
     add_disk(&rig, Model::new(512));
     assert_eq!(rig.wait(first).ok().result(), EVENT);
 

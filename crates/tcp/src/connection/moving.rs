@@ -29,12 +29,13 @@ impl Connection {
         if self.tls.is_some() {
             return Ok(None);
         }
-        let ((receiver, fetching), (Rest { unsent, delivered }, mut repeated)) =
-            (self.receiver.save(), self.outbox.save(cx));
-        repeated.extend(self.deafness.aside.iter().flatten().map(Request::id));
+        let (receiver, fetching) = self.receiver.save();
+        let (Rest { unsent, delivered }, mut repeated) = self.outbox.save(cx);
+        repeated.extend(self.backpressure.aside.iter().flatten().map(Request::id));
         let mut leaving =
             Leaving::new(&self.socket, &Saved { receiver, unsent: unsent.into(), delivered })?;
-        (leaving.fetching, leaving.repeated) = (fetching, repeated);
+        leaving.fetching = fetching;
+        leaving.repeated = repeated;
         Ok(Some(leaving))
     }
 
@@ -47,7 +48,8 @@ impl Connection {
         let Saved { receiver, unsent, delivered } = moved.state()?;
         let mut connection = Self::new(TcpStream::from(moved.descriptor), None, queue, options);
         let framing = connection.receiver.restore(cx, receiver, moved.fetching)?;
-        (connection.blocked, connection.inherited_bytes) = (!unsent.is_empty(), unsent.len());
+        connection.blocked = !unsent.is_empty();
+        connection.inherited_bytes = unsent.len();
         connection
             .outbox
             .restore(framing.unwrap_or_default(), Rest { unsent: unsent.into_vec(), delivered });

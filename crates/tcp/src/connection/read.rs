@@ -122,12 +122,14 @@ impl Connection {
         counters: &mut Counters,
     ) -> Option<Result<(usize, usize, bool), Stop>> {
         let Awaited { data_offset, pdu_bytes, .. } = self.receiver.awaited()?;
-        let (start, missing) = (buffer.get(data_offset..kept)?, pdu_bytes.checked_sub(kept)?);
+        let start = buffer.get(data_offset..kept)?;
+        let missing = pdu_bytes.checked_sub(kept)?;
         let is_complete = || ioctl_fionread(&self.socket).is_ok_and(|has| has >= missing as u64);
         let lease =
             (missing >= LARGE_PDU_BYTES / 2).then(|| self.receiver.divert(cx, is_complete))??;
         lease.write_at(0, start);
-        let (done, after) = (start.len(), &mut buffer[..LOOKAHEAD_BYTES]);
+        let done = start.len();
+        let after = &mut buffer[..LOOKAHEAD_BYTES];
         Some(counters.read(|| lease.receive(done, &self.socket, after)).and_then(|got| {
             // Only urgent data cuts it short. The lease must not outlast this turn.
             let cut_short = || Stop::Lost(Some(io::ErrorKind::UnexpectedEof.into()));
@@ -175,7 +177,8 @@ fn read_direct(
     counters: &mut Counters,
 ) -> Result<(usize, usize, bool), Stop> {
     let mut pieces: [_; PIECES_PER_RECEIVE + 1] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-    let (mut count, mut direct) = (0, 0);
+    let mut count = 0;
+    let mut direct = 0;
     for piece in inflow.buffers.slices_mut(inflow.missing.clone()).take(PIECES_PER_RECEIVE) {
         direct += piece.len();
         pieces[count] = IoSliceMut::new(piece);

@@ -105,7 +105,8 @@ impl Link for RationedLink {
     }
 
     fn send(&mut self) -> bool {
-        let (link, before) = (&mut self.0, RATION.get());
+        let link = &mut self.0;
+        let before = RATION.get();
         let limited = ration(Sender::Host, |most| {
             let queued = link.unsent.len();
             link.bytes_per_send = most;
@@ -151,7 +152,8 @@ fn workload(ration: Option<(Sender, usize)>, period: usize) -> Seen {
     replies.extend(tickets.drain(..).map(|ticket| rig.wait(ticket)));
 
     let mut report = Command::new(nvm::RESERVATION_REPORT, 1);
-    (report.cdw10, report.cdw11) = (31.into(), 1.into());
+    report.cdw10 = 31.into();
+    report.cdw11 = 1.into();
     let read = |offset| (blocks(nvm::READ, offset, 512), Data::In(512));
     for (command, data) in [read(0), (report, Data::In(128)), read(512), (flush(), Data::None)] {
         tickets.push(rig.submit(host.io, command, data));

@@ -73,9 +73,10 @@ impl Receiver {
         if self.transfers.len() != count {
             return Err(broken());
         }
-        let negotiate = |asked| {
+        let negotiate = |(digests, alignment)| {
             let mut request = Initialize::default();
-            (request.dgst, request.pda) = asked;
+            request.dgst = digests;
+            request.pda = alignment;
             Framing::negotiate(&request).map_err(|_| broken())
         };
         self.framing = saved.negotiated.map(negotiate).transpose()?;

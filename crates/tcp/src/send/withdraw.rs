@@ -14,7 +14,7 @@ pub(crate) struct Rest {
     pub delivered: Vec<(u16, usize)>,
 }
 
-enum Fate {
+enum Disposition {
     Withdrawn,
     Copied,
     /// It stays a splice, at this place in what is unsent.
@@ -46,29 +46,39 @@ impl Outbox {
         if !all.any(|(index, one)| is_short(index, one) || self.can_withdraw(cx, index, one)) {
             return;
         }
-        let (Rest { unsent, delivered }, fates) = self.sift(cx, is_short);
-        (self.headers, self.headers_sent, self.delivered) = (unsent, 0, delivered);
-        if !matches!(fates[0], Fate::Kept(_)) {
+        let (Rest { unsent, delivered }, dispositions) = self.partition(cx, is_short);
+        self.headers = unsent;
+        self.headers_sent = 0;
+        self.delivered = delivered;
+        if !matches!(dispositions[0], Disposition::Kept(_)) {
             self.data_sent = 0;
         }
-        for (splice, fate) in mem::take(&mut self.splices).into_iter().zip(fates) {
-            match fate {
-                Fate::Withdrawn => aside.extend(splice.request),
-                Fate::Copied => splice.request.into_iter().for_each(|request| cx.free(request)),
-                Fate::Kept(at) => self.splices.push_back(Splice { at, ..splice }),
+        for (splice, disposition) in mem::take(&mut self.splices).into_iter().zip(dispositions) {
+            match disposition {
+                Disposition::Withdrawn => aside.extend(splice.request),
+                Disposition::Copied => {
+                    splice.request.into_iter().for_each(|request| cx.free(request))
+                }
+                Disposition::Kept(at) => self.splices.push_back(Splice { at, ..splice }),
             }
         }
     }
 
     /// Returns what is unsent, less the reads' PDUs that have not begun; and those reads.
     pub fn save(&self, cx: &Cx<'_>) -> (Rest, Vec<RequestId>) {
-        let (rest, fates) = self.sift(cx, |_, _| true);
-        let gone = self.splices.iter().zip(fates).filter(|it| matches!(it.1, Fate::Withdrawn));
+        let (rest, dispositions) = self.partition(cx, |_, _| true);
+        let gone = self
+            .splices
+            .iter()
+            .zip(dispositions)
+            .filter(|it| matches!(it.1, Disposition::Withdrawn));
         (rest, gone.flat_map(|(splice, _)| &splice.request).map(Request::id).collect())
     }
 
     pub fn restore(&mut self, framing: Framing, Rest { unsent, delivered }: Rest) {
-        (self.framing, self.headers, self.delivered) = (framing, unsent, delivered);
+        self.framing = framing;
+        self.headers = unsent;
+        self.delivered = delivered;
     }
 
     /// Where the response to `cid`, which has `len` bytes of data, is to start.
@@ -85,12 +95,19 @@ impl Outbox {
     }
 
     /// Decides on each splice. One that cannot be withdrawn is copied if `copies` says so.
-    fn sift(&self, cx: &Cx<'_>, copies: impl Fn(usize, &Splice) -> bool) -> (Rest, Vec<Fate>) {
-        let (mut unsent, mut delivered) = (Vec::new(), self.delivered.clone());
-        let (mut from, mut skip, mut is_midway) = (self.headers_sent, self.data_sent, false);
+    fn partition(
+        &self,
+        cx: &Cx<'_>,
+        copies: impl Fn(usize, &Splice) -> bool,
+    ) -> (Rest, Vec<Disposition>) {
+        let mut unsent = Vec::new();
+        let mut delivered = self.delivered.clone();
+        let mut from = self.headers_sent;
+        let mut skip = self.data_sent;
+        let mut is_midway = false;
         let decide = |(index, splice): (usize, &Splice)| {
-            let (Splice { at, part, around: (before, after), .. }, skip) =
-                (splice, mem::take(&mut skip));
+            let Splice { at, part, around: (before, after), .. } = splice;
+            let skip = mem::take(&mut skip);
             let request = self.owner(index, splice);
             if self.can_withdraw(cx, index, splice) {
                 unsent.extend_from_slice(
@@ -99,19 +116,19 @@ impl Outbox {
                 if !mem::replace(&mut is_midway, splice.request.is_none()) && part.start > 0 {
                     delivered.push((cx.command(request).cid.get(), part.start));
                 }
-                return Fate::Withdrawn;
+                return Disposition::Withdrawn;
             }
             unsent.extend_from_slice(&self.headers[mem::replace(&mut from, *at)..*at]);
             let end = unsent.len();
             if !copies(index, splice) {
-                return Fate::Kept(end);
+                return Disposition::Kept(end);
             }
             unsent.resize(end + part.len() - skip, 0);
             cx.data(request).read_at(part.start + skip, &mut unsent[end..]);
-            Fate::Copied
+            Disposition::Copied
         };
-        let fates = self.splices.iter().enumerate().map(decide).collect();
+        let dispositions = self.splices.iter().enumerate().map(decide).collect();
         unsent.extend_from_slice(&self.headers[from..]);
-        (Rest { unsent, delivered }, fates)
+        (Rest { unsent, delivered }, dispositions)
     }
 }
