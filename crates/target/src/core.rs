@@ -203,6 +203,7 @@ impl Core {
 
     pub fn tick(&mut self) {
         self.warnings.tick();
+        self.views.tick();
         self.admission.look_again();
         if self.admission.has_large_backlog() {
             self.shared.send(self.index, Message::Reclaim);

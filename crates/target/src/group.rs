@@ -127,6 +127,7 @@ impl PollGroup {
         self.each_member(|group, cx| {
             shortest = [shortest, group.prepare_sleep(cx)].into_iter().flatten().min();
         });
+        self.core.locks.unlock_ahead(&mut self.core.views);
         let has_work = !self.core.actions.is_empty() || self.core.locks.any_granted();
         if has_work { Some(Duration::ZERO) } else { shortest }
     }
@@ -187,6 +188,7 @@ impl PollGroup {
 
     /// Makes the calls that the core has queued for transports. Returns whether there were any.
     fn deliver(&mut self) -> bool {
+        self.core.locks.unlock_ahead(&mut self.core.views);
         let any = !self.core.actions.is_empty() || self.core.accounting.has_tallies();
         if any {
             self.core.views.io.publish();

@@ -10,25 +10,38 @@ use std::sync::Arc;
 
 use longbus_block::Error;
 
-use crate::handles::RequestId;
+use crate::handles::{RequestId, small};
 use crate::model::{Claim, Message, Shared};
 use crate::request::Slot;
 use crate::view::{Contention, View, Views};
 
-/// The owner of a claim that has no request.
+/// The owner of a claim that has no request. Those that are made ahead count down from it.
 const NO_REQUEST: u32 = u32::MAX;
+/// The most writes that are locked ahead at a time.
+const MOST_AHEAD: usize = 128;
 
 pub(crate) struct RangeLocks {
     shared: Arc<Shared>,
     group: u16,
     /// A request of this group may have been granted the blocks that it waits for.
     any_granted: bool,
+    /// Granted claims for writes that are about to come, each a user of its view. An atomic update
+    /// waits for the copy before it to reach memory, so it is much cheaper to make them all first.
+    ahead: Vec<(usize, Claim)>,
+    /// Which of them is likely to be used next.
+    next_ahead: usize,
 }
 
 impl RangeLocks {
     pub fn new(shared: Arc<Shared>, group: usize) -> Self {
         let group = u16::try_from(group).expect("a machine has fewer CPUs");
-        Self { shared, group, any_granted: false }
+        Self {
+            shared,
+            group,
+            any_granted: false,
+            ahead: Vec::with_capacity(MOST_AHEAD),
+            next_ahead: 0,
+        }
     }
 
     /// Whether blocked requests should be retried.
@@ -58,12 +71,48 @@ impl RangeLocks {
         if view.is_uncontended() {
             return view.channel.write_now(offset_bytes, bytes);
         }
+        let mut ahead = (self.next_ahead..self.ahead.len()).chain(0..self.next_ahead);
+        if let Some(at) =
+            ahead.find(|&at| self.ahead[at].0 == key && self.ahead[at].1.covers(&range))
+        {
+            self.next_ahead = at + 1;
+            return view.channel.write_now(offset_bytes, bytes);
+        }
         let claim = Claim::new(range, true, self.group, NO_REQUEST);
         let granted = view.namespace.locks.blocks.enqueue(claim);
         let result = granted.then(|| view.channel.write_now(offset_bytes, bytes)).flatten();
+        if granted {
+            view.writes_at_once = result.is_some();
+        }
         views.io.publish();
         self.release(&views[key], claim);
         result
+    }
+
+    /// Locks the range of a write that is about to come, if that is free. Returns whether there is room
+    /// for more.
+    pub fn lock_ahead(&mut self, views: &mut Views, key: usize, range: Range<u64>) -> bool {
+        let claim = Claim::new(range, true, self.group, NO_REQUEST - 1 - small(self.ahead.len()));
+        if views[key].namespace.locks.blocks.enqueue(claim) {
+            views.enter(key);
+            self.ahead.push((key, claim));
+        } else {
+            self.release(&views[key], claim);
+        }
+        self.ahead.len() < MOST_AHEAD
+    }
+
+    /// Publishes the writes that were locked ahead, and unlocks them.
+    #[inline]
+    pub fn unlock_ahead(&mut self, views: &mut Views) {
+        if !self.ahead.is_empty() {
+            views.io.publish();
+            self.next_ahead = 0;
+        }
+        while let Some((key, claim)) = self.ahead.pop() {
+            self.release(&views[key], claim);
+            views.leave(key);
+        }
     }
 
     /// Returns whether a request has `range` locked. If not, it waits in the queue for it.
@@ -107,9 +156,21 @@ impl RangeLocks {
     #[inline]
     pub fn lock_lease(&mut self, views: &mut Views, (id, slot): (RequestId, &mut Slot)) -> bool {
         let range = slot.byte_range();
-        slot.memory.lease.is_none()
-            || slot.view().is_none_or(|key| views[key].is_uncontended())
-            || self.lock(views, (id, slot), range, false)
+        let Some(binding) = slot.binding.as_mut().filter(|_| slot.memory.lease.is_some()) else {
+            return true;
+        };
+        let view = &mut views[binding.view];
+        if view.is_uncontended() || binding.shares_all {
+            return true;
+        }
+        if binding.claim.is_none()
+            && (view.sharers > 0 || view.namespace.locks.blocks.try_share_all())
+        {
+            binding.shares_all = true;
+            view.sharers += 1;
+            return true;
+        }
+        self.lock(views, (id, slot), range, false)
     }
 
     /// Gives up a request's lock, or its place in the queue for one.
@@ -121,6 +182,13 @@ impl RangeLocks {
             let view = &mut views[binding.view];
             view.claims -= 1;
             self.release(view, claim);
+        } else if let Some(binding) = slot.binding.as_mut().filter(|binding| binding.shares_all) {
+            binding.shares_all = false;
+            let view = &mut views[binding.view];
+            view.sharers -= 1;
+            if view.sharers == 0 && view.namespace.locks.blocks.unshare_all() {
+                self.shared.broadcast(|| Message::Retry);
+            }
         }
     }
 

@@ -29,6 +29,10 @@ pub(crate) struct View {
     pub contention: Contention,
     /// This group's claims on its blocks.
     pub claims: usize,
+    /// The reads for which this group shares all of its blocks.
+    pub sharers: usize,
+    /// Its channel stored the last write that it was offered at once.
+    pub writes_at_once: bool,
     /// Buffers of requests that are in the backend or blocked before it.
     pub buffers_held: usize,
     /// Requests that are bound to it.
@@ -117,6 +121,10 @@ impl Views {
         self.index.get(&Arc::as_ptr(namespace).addr()).copied()
     }
 
+    pub fn tick(&self) {
+        self.all.iter().for_each(|(_, view)| view.namespace.locks.blocks.tick());
+    }
+
     pub fn all_open(&self) -> bool {
         self.all.iter().all(|(_, view)| view.gate == Gate::Open)
     }
@@ -188,6 +196,8 @@ impl Views {
             namespace,
             contention,
             claims: 0,
+            sharers: 0,
+            writes_at_once: false,
             buffers_held: 0,
             users: 0,
             throttled: VecDeque::new(),
@@ -205,6 +215,7 @@ impl Views {
             need,
             buffers_in_backend: 0,
             claim: None,
+            shares_all: false,
             has_pair_lock: false,
             is_orphan: false,
             barriers: Vec::new(),

@@ -2,6 +2,7 @@
 
 mod saved;
 
+use std::iter;
 use std::ops::Range;
 
 use longbus_memory::{Buffers, Lease};
@@ -172,6 +173,9 @@ impl Receiver {
         if let Some(pdu) = &self.current {
             self.transfers[pdu.ttag].received += direct;
         }
+        if self.current.is_none() {
+            cx.expect(self.queue, commands_with_data(bytes));
+        }
         while self.continue_data(cx, &mut bytes) {
             match self.take_pdu(cx, outbox, bytes, room) {
                 Ok(0) => break,
@@ -320,6 +324,18 @@ impl Receiver {
         self.current = None;
         true
     }
+}
+
+/// The commands of the whole capsules with data at the start of `bytes`. Nothing is checked.
+#[inline]
+fn commands_with_data(mut bytes: &[u8]) -> impl Iterator<Item = &Command> {
+    let pdus = iter::from_fn(move || {
+        let (common, _) = CommonHeader::ref_from_prefix(bytes).ok()?;
+        let len = (common.plen.get() as usize).max(size_of::<CommonHeader>());
+        Some((common, bytes.split_off(..len)?))
+    });
+    pdus.filter(|(common, _)| common.pdu_type == kind::CAPSULE_CMD && common.pdo != 0)
+        .filter_map(|(_, pdu)| specific(pdu).ok())
 }
 
 /// What follows a PDU's header and padding.

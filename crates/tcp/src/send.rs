@@ -203,7 +203,7 @@ impl Outbox {
                 .read_at(splice.part.start + skip, &mut room[filled..][..len]);
             from = splice.at;
             skip = 0;
-            filled = filled + len;
+            filled += len;
         }
         filled
     }

@@ -27,6 +27,25 @@ struct Plain<'a> {
 }
 
 impl Core {
+    /// Locks the blocks of the writes among `commands`, which are about to be submitted.
+    #[inline]
+    pub fn expect<'a>(&mut self, queue: QueueId, commands: impl Iterator<Item = &'a Command>) {
+        if self.shared.groups.len() == 1 {
+            return;
+        }
+        self.locks.unlock_ahead(&mut self.views);
+        for command in commands.filter(|command| command.opcode == nvm::WRITE) {
+            let Ok(grant) = self.queues[queue].grant(command.nsid.get()) else { return };
+            let view = &self.views[grant.view];
+            let is_useful = view.writes_at_once && grant.rights.check(Need::Write).is_ok();
+            let range = view.locate(command.slba(), command.block_count()).ok();
+            let Some((offset, len)) = range.filter(|_| is_useful) else { return };
+            if !self.locks.lock_ahead(&mut self.views, grant.view, offset..offset + len) {
+                return;
+            }
+        }
+    }
+
     /// As [`submit`](Self::submit), but returns the answer if there is one at once.
     #[inline(always)]
     pub fn submit_now(

@@ -77,6 +77,8 @@ pub(crate) struct Binding {
     pub buffers_in_backend: usize,
     /// The blocks that it has locked, or waits for.
     pub claim: Option<Claim>,
+    /// It counts in its view's `sharers` instead.
+    pub shares_all: bool,
     /// It has locked the range of its fused pair.
     pub has_pair_lock: bool,
     /// It counts in its namespace's `orphans`.

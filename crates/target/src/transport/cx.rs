@@ -143,6 +143,13 @@ impl Cx<'_> {
         self.core.queues[id].authentication.peer = Some(Box::new(peer));
     }
 
+    /// Names commands that have come with their data, and that this call of the transport is about to
+    /// submit. It is only a hint, which makes a batch of writes cheaper on several I/O threads.
+    #[inline]
+    pub fn expect<'c>(&mut self, queue: QueueId, commands: impl Iterator<Item = &'c Command>) {
+        self.core.expect(self.queue(queue).id, commands);
+    }
+
     /// Hands over a command. Returns `None` if the queue takes no more: the command is dropped.
     #[inline]
     pub fn submit(

@@ -3,8 +3,13 @@
 //! No thread sleeps on a range. A claim joins a queue, and is granted once no earlier one conflicts
 //! with it, so neither reads nor writes starve. The queues are split by region of the disk, so that
 //! threads seldom meet on a mutex.
+//!
+//! While nobody writes, a thread may instead share the whole disk for a moment, with one atomic update
+//! for a batch of reads. The first write ends that, and waits for those who share it.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Mutex, OnceLock};
 
 use crate::model::lock;
@@ -14,6 +19,13 @@ const REGION_BYTES: u64 = 256 << 10;
 const SHARDS: usize = 128;
 /// With room for this many from the start, a shard seldom allocates.
 const CLAIMS_PER_SHARD: usize = 8;
+
+/// Bits of [`BlockLocks::sharing`]. With this one, the whole disk cannot be shared.
+const WRITTEN: u32 = 1 << 31;
+/// There was a write since the last tick.
+const WRITTEN_LATELY: u32 = 1 << 30;
+/// The rest count the threads that share it.
+const SHARERS: u32 = WRITTEN_LATELY - 1;
 
 /// One request's wish to read a range, or to change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +42,11 @@ impl Claim {
     #[inline]
     pub fn new(range: Range<u64>, exclusive: bool, group: u16, owner: u32) -> Self {
         Self { start: range.start, end: range.end, owner, group, exclusive }
+    }
+
+    #[inline]
+    pub fn covers(&self, range: &Range<u64>) -> bool {
+        self.start <= range.start && range.end <= self.end
     }
 
     #[inline]
@@ -51,6 +68,7 @@ pub(crate) struct BlockLocks {
     /// Held while a claim joins several shards. Any two such claims are then in the same order
     /// everywhere, so they cannot wait for each other.
     spanning: Mutex<()>,
+    sharing: AtomicU32,
 }
 
 /// Its claims, oldest first.
@@ -69,16 +87,22 @@ impl BlockLocks {
             granted &= !claims.iter().any(|earlier| earlier.conflicts_with(&claim));
             claims.push(claim);
         }
+        // Only now, so that a tick either finds the claim or comes before this.
+        if claim.exclusive && self.sharing.load(SeqCst) != WRITTEN | WRITTEN_LATELY {
+            granted &= self.sharing.fetch_or(WRITTEN | WRITTEN_LATELY, SeqCst) & SHARERS == 0;
+        }
         granted
     }
 
     /// Whether a claim that was queued has been granted since.
     pub fn is_granted(&self, claim: Claim) -> bool {
-        claim.regions().all(|region| {
-            let claims = lock(self.shard(region));
-            let mut earlier = claims.iter().take_while(|&&other| other != claim);
-            !earlier.any(|other| other.conflicts_with(&claim))
-        })
+        let is_shared = claim.exclusive && self.sharing.load(SeqCst) & SHARERS != 0;
+        !is_shared
+            && claim.regions().all(|region| {
+                let claims = lock(self.shard(region));
+                let mut earlier = claims.iter().take_while(|&&other| other != claim);
+                !earlier.any(|other| other.conflicts_with(&claim))
+            })
     }
 
     /// Takes a claim out, granted or not. `wake` gets the groups whose claims may be granted now.
@@ -101,6 +125,32 @@ impl BlockLocks {
         }
     }
 
+    /// Shares the whole disk for reading, unless it is being written.
+    #[inline]
+    pub fn try_share_all(&self) -> bool {
+        let join = |old: u32| (old & WRITTEN == 0).then_some(old + 1);
+        self.sharing.fetch_update(SeqCst, Relaxed, join).is_ok()
+    }
+
+    /// Ends that. Returns whether a claim may have been granted.
+    #[inline]
+    pub fn unshare_all(&self) -> bool {
+        self.sharing.fetch_sub(1, SeqCst) & (WRITTEN | SHARERS) == WRITTEN | 1
+    }
+
+    /// Lets the whole disk be shared again once it has had no write from one tick to the next.
+    pub fn tick(&self) {
+        let sharing = self.sharing.load(Relaxed);
+        if sharing & WRITTEN_LATELY != 0 {
+            self.sharing.fetch_and(!WRITTEN_LATELY, SeqCst);
+        } else if sharing & WRITTEN != 0 {
+            let shards: [_; SHARDS] = std::array::from_fn(|index| lock(self.shard(index as u64)));
+            if !shards.iter().any(|claims| claims.iter().any(|claim| claim.exclusive)) {
+                self.sharing.fetch_and(!WRITTEN, SeqCst);
+            }
+        }
+    }
+
     #[inline]
     fn shard(&self, region: u64) -> &Mutex<Vec<Claim>> {
         let empty = |_| Shard(Mutex::new(Vec::with_capacity(CLAIMS_PER_SHARD)));
@@ -112,6 +162,21 @@ impl BlockLocks {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_whole_disk_is_shared_only_while_nobody_writes() {
+        let locks = BlockLocks::default();
+        let write = Claim::new(0..512, true, 0, 0);
+        assert!(locks.try_share_all() && locks.try_share_all());
+        assert!(!locks.enqueue(write) && !locks.try_share_all());
+        assert!(!locks.unshare_all() && !locks.is_granted(write));
+        assert!(locks.unshare_all() && locks.is_granted(write));
+        (0..3).for_each(|_| locks.tick());
+        assert!(!locks.try_share_all());
+        locks.release(write, drop);
+        locks.tick();
+        assert!(locks.try_share_all());
+    }
 
     /// The model is one queue for the whole disk.
     #[test]
