@@ -16,6 +16,7 @@ pub mod rdma;
 pub mod records;
 pub mod reservations;
 pub mod roce;
+mod session;
 pub mod target;
 pub mod tls;
 

@@ -1,9 +1,10 @@
 //! NVMe/RDMA private data and capsules into a live controller, on the engine.
 //!
-//! The first message is what one connection offers: its two read depths, then its private data. Each
-//! later one starts with a byte that picks a connection, and says what the rest is. The target must
-//! then still serve another host, and give back every request, buffer and lease.
+//! The first message is what the third connection offers: its two read depths, then its private data.
+//! Each later one starts with a byte that picks a connection, and says what the rest is. The target
+//! must then still serve another host, and give back every request, buffer and lease.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use longbus_conformance::rdma::{CAPSULE_BYTES, Rdma, RdmaLink};
@@ -13,12 +14,12 @@ use longbus_verbs::{Access, Buffer, ExposedMemory, Parameters, RemoteSlice};
 use longbus_wire::opcode::nvm;
 use longbus_wire::rdma::Keyed;
 use longbus_wire::zerocopy::{FromBytes, IntoBytes};
-use longbus_wire::{Address, Command, Sgl, identify};
+use longbus_wire::{Address, Command, Sgl};
 use serde_json::json;
 
 use crate::input::{front, pack, unpack};
-use crate::target::{ADMIN, CAPSULE, HOLD, INITIALISED, IO, WAIT};
-use crate::target::{add_memory_disks, admin_seed, capsule, io_seed};
+use crate::session::{ADMIN, IO, Kept, OWN_CONTROLLER, Session, with_pieces};
+use crate::target::{CAPSULE, HOLD, INITIALISED, WAIT, admin_seed, capsule, io_seed};
 use crate::{Harness, mutate_bytes};
 
 /// The harness.
@@ -30,8 +31,16 @@ const MEMORY_BYTES: usize = 256 << 10;
 /// The most that the connection manager carries for a host.
 const PRIVATE_BYTES: usize = 56;
 
-/// The first connection makes the input's offer, and the others a sound one.
-struct Offering(Rdma, Option<Parameters>);
+/// The most turns that a command is given before the next message. A write takes four.
+const MOST_STEPS: u32 = 6;
+
+thread_local! {
+    static SESSION: Kept<ExposedMemory> = Kept::default();
+    /// What the next connection offers, if that is not to be sound.
+    static OFFER: Cell<Option<Parameters>> = const { Cell::new(None) };
+}
+
+struct Offering(Rdma);
 
 impl Fabric for Offering {
     fn listen(&mut self, target: &Target) -> Address {
@@ -39,7 +48,7 @@ impl Fabric for Offering {
     }
 
     fn dial(&mut self, address: &Address, depth: u16, seed: u64) -> Box<dyn Link> {
-        let Some(offer) = self.1.take() else { return self.0.dial(address, depth, seed) };
+        let Some(offer) = OFFER.take() else { return self.0.dial(address, depth, seed) };
         Box::new(RdmaLink::new(self.0.clone(), address.socket, &offer, seed).unwrap())
     }
 }
@@ -50,50 +59,82 @@ fn run(input: &[u8]) {
 
 /// Returns how many commands succeeded.
 fn successes(input: &[u8]) -> usize {
-    let messages = unpack(input);
-    let (([takes, makes], private), mut offer) = (front(&messages[0]), Parameters::default());
-    (offer.responder_resources, offer.initiator_depth) = (takes.min(128), makes.min(128));
-    offer.private_data = private[..private.len().min(PRIVATE_BYTES)].into();
-    let options = json!({ "in_capsule_bytes": 4096, "shared_receives": 64 });
-    let mut rig = Rig::new(Offering(Rdma { options, ..Rdma::default() }, Some(offer)));
-    add_memory_disks(&rig);
-    let offered = rig.dial();
-    let (bystander, host) = (rig.controller(&mut Identity::numbered(1)), rig.host());
-    rig.until(|rig| rig.link::<RdmaLink>(offered).outcome.is_some());
-    let ends = [host.admin, host.io, offered].map(|queue| (queue, open_up(&mut rig, queue)));
-
-    for message in &messages[1..] {
-        let ([how], bytes) = front(message);
-        let (queue, memory) = &ends[usize::from(how & 3) % ends.len()];
-        let mut bytes = bytes[..bytes.len().min(CAPSULE_BYTES)].to_vec();
-        match how & WAIT {
-            WAIT => {
-                rig.advance(Duration::from_millis(250) * u32::from(front::<1>(&bytes).0[0] % 8))
-            }
-            FILL => memory.write_at(0, &bytes),
-            form => {
-                if form == CAPSULE {
-                    aim(&mut bytes, memory.remote());
-                }
-                rig.link::<RdmaLink>(*queue).unsent.push_back(bytes);
-            }
+    let mut messages = unpack(input);
+    let (first, messages) = messages.split_first_mut().expect("there is always one");
+    let options = || json!({ "in_capsule_bytes": 4096, "shared_receives": 64 });
+    let fabric = || Offering(Rdma { options: options(), ..Rdma::default() });
+    let mut session = SESSION.with(|kept| Session::take(kept, fabric));
+    if messages.is_empty() {
+        open(&mut session, INITIALISED, first);
+    }
+    for message in messages {
+        let Some((&mut how, bytes)) = message.split_first_mut() else { continue };
+        let len = bytes.len().min(CAPSULE_BYTES);
+        let bytes = &mut bytes[..len];
+        if how & WAIT == WAIT {
+            let quarters = u32::from(front::<1>(bytes).0[0] % 8);
+            session.rig.advance(Duration::from_millis(250) * quarters);
+            continue;
         }
+        let which = (how & 3) % 3;
+        session.aim(bytes, prepare);
+        let queue = open(&mut session, which, first);
+        let (_, memory) = session.end(which).expect("it has been opened");
+        match how & WAIT {
+            FILL => {
+                memory.write_at(0, bytes);
+                continue;
+            }
+            CAPSULE => aim(bytes, memory.remote()),
+            _ => {}
+        }
+        session.note(which, bytes);
+        session.rig.link::<RdmaLink>(queue).unsent.push_back(bytes.to_vec());
         if how & HOLD == 0 {
-            rig.settle();
+            await_response(&mut session, queue);
         }
     }
-    rig.settle();
-    let _: identify::Controller = rig.identify(bystander, identify::cns::CONTROLLER, 0);
-    let responses = ends.iter().flat_map(|end| rig.link::<RdmaLink>(end.0).responses.take());
-    responses.flatten().filter(|response| response[14..] == [0, 0]).count()
+    session.step(1);
+    let mut successes = 0;
+    for which in [ADMIN, IO, INITIALISED] {
+        let Some(&(queue, _)) = session.end(which) else { continue };
+        let link: &mut RdmaLink = session.rig.link(queue);
+        let responses = link.responses.replace(Vec::new()).unwrap_or_default();
+        successes += responses.iter().filter(|response| response[14..] == [0, 0]).count();
+        if link.is_closed() {
+            session.spoil(which);
+        }
+    }
+    SESSION.with(|kept| session.finish(kept));
+    successes
+}
+
+fn open(session: &mut Session<ExposedMemory>, which: u8, offered: &[u8]) -> Queue {
+    if which == INITIALISED && session.end(which).is_none() {
+        let ([takes, makes], private) = front(offered);
+        let mut offer = Parameters::default();
+        offer.responder_resources = takes.min(128);
+        offer.initiator_depth = makes.min(128);
+        offer.private_data = private[..private.len().min(PRIVATE_BYTES)].into();
+        OFFER.set(Some(offer));
+    }
+    session.open(which, prepare)
 }
 
 /// Lets a link take any response, and gives it memory that the target may read and write.
-fn open_up(rig: &mut Rig, queue: Queue) -> ExposedMemory {
+fn prepare(rig: &mut Rig, queue: Queue, _which: u8) -> ExposedMemory {
+    rig.until(|rig| rig.link::<RdmaLink>(queue).outcome.is_some());
     let link: &mut RdmaLink = rig.link(queue);
     link.responses = Some(Vec::new());
     let rights = Access::REMOTE_READ | Access::REMOTE_WRITE;
     link.domain.expose(Buffer::new(MEMORY_BYTES).unwrap(), rights).unwrap()
+}
+
+fn await_response(session: &mut Session<ExposedMemory>, queue: Queue) {
+    let count = |rig: &mut Rig| rig.link::<RdmaLink>(queue).responses.as_ref().map(Vec::len);
+    let before = count(&mut session.rig);
+    let mut steps = 0..MOST_STEPS;
+    session.rig.until(|rig| count(rig) > before || rig.is_closed(queue) || steps.next().is_none());
 }
 
 /// Makes a capsule's keyed descriptors relative to `memory`.
@@ -125,7 +166,7 @@ fn translate(mut message: Vec<u8>, as_list: bool) -> Option<Vec<u8>> {
 
 fn offered_seed() -> Vec<Vec<u8>> {
     let mut second = Identity::default().queue(2);
-    second.data.cntlid.set(2);
+    second.data.cntlid.set(OWN_CONTROLLER);
     let large = |opcode| capsule(INITIALISED, Command::blocks(opcode, 1, 0, 63), &[], 32 << 10);
     vec![
         [&[INITIALISED | FILL], second.data.as_bytes()].concat(),
@@ -144,9 +185,10 @@ fn seeds() -> Vec<Vec<u8>> {
     let seed = |(at, messages): (usize, Vec<Vec<u8>>)| {
         // Only the first seed has messages of ours that are not capsules.
         let ours = |one: Vec<u8>| translate(one.clone(), at % 2 == 1).or((at == 0).then_some(one));
-        pack([offer.clone()].into_iter().chain(messages.into_iter().filter_map(ours)))
+        [offer.clone()].into_iter().chain(messages.into_iter().filter_map(ours)).collect()
     };
-    all.into_iter().enumerate().map(seed).collect()
+    let all = with_pieces(all.into_iter().enumerate().map(seed).collect());
+    all.into_iter().chain([vec![offer.clone()]]).map(pack).collect()
 }
 
 #[cfg(test)]
@@ -159,6 +201,6 @@ mod tests {
             // A loaded kernel may deliver late, which the harness does not wait for.
             assert!((0..10).any(|_| successes(seed) >= least), "seed {at}: {}", successes(seed));
         }
-        HARNESS.run_seeded(20);
+        HARNESS.run_seeded(500);
     }
 }

@@ -4,31 +4,26 @@
 //! and says whether the rest is sent as it is or wrapped in a sound PDU. The target must then still
 //! serve another host, and give back every request, buffer and lease.
 
-use std::io::Read;
-use std::sync::Arc;
+use std::io::{ErrorKind, Read};
 use std::time::Duration;
 
-use longbus_block::MemoryDisk;
-use longbus_conformance::tcp::{Tcp, TcpLink};
-use longbus_conformance::{Identity, NQN, Queue, Rig};
-use longbus_target::{NamespaceOptions, Protection};
+use longbus_conformance::tcp::{Tcp, TcpLink, dword};
+use longbus_conformance::{Identity, Queue, Rig};
 use longbus_wire::fabrics::{self, DISCOVERY_NQN, cc, property};
 use longbus_wire::log::GetLogPage;
 use longbus_wire::opcode::{admin, fctype, nvm};
-use longbus_wire::protection::{Format, Guard, Type};
 use longbus_wire::tcp::{flag, kind};
 use longbus_wire::zerocopy::IntoBytes;
 use longbus_wire::{Command, Sgl, feature, identify};
 
 use crate::input::{front, low_byte, pack, unpack};
+use crate::session::{ADMIN, IO, Kept, OWN_CONTROLLER, Session, with_pieces};
 use crate::{Harness, mutate_bytes};
 
 /// The harness.
 pub const HARNESS: Harness = Harness { run, seeds, mutate: mutate_bytes };
 
-/// The connections: a controller's two, one that has yet to Connect, and one before its ICReq.
-pub(crate) const ADMIN: u8 = 0;
-pub(crate) const IO: u8 = 1;
+/// The connections besides a controller's two: one that has yet to Connect, and one before its ICReq.
 pub(crate) const INITIALISED: u8 = 2;
 const NEW: u8 = 3;
 const RAW: u8 = 0 << 2;
@@ -43,54 +38,92 @@ fn run(input: &[u8]) {
     replies(input);
 }
 
+thread_local! {
+    /// One for each choice of digests.
+    static SESSIONS: [Kept<()>; 4] = Default::default();
+}
+
 /// Returns what the target sent on each connection.
 fn replies(input: &[u8]) -> [Vec<u8>; 4] {
-    let messages = unpack(input);
+    let mut messages = unpack(input);
     let digests = front::<1>(&messages[0]).0[0] & 3;
-    let mut rig = Rig::new(Tcp { digests, ..Tcp::default() });
-    add_memory_disks(&rig);
-    let (bystander, host) = (rig.controller(&mut Identity::numbered(1)), rig.host());
-    let queues = [host.admin, host.io, rig.dial(), rig.dial()];
-    rig.link::<TcpLink>(queues[3]).unsent.clear();
-    // The rig's own parser would object to answers that it did not ask for.
-    queues.iter().for_each(|&queue| rig.stall(queue, true));
-
+    let fabric = || Tcp { digests, ..Tcp::default() };
+    let mut session = SESSIONS.with(|all| Session::take(&all[usize::from(digests)], fabric));
     let mut received = [const { Vec::new() }; 4];
-    for message in &messages[1..] {
-        let ([how], bytes) = front(message);
-        let which = usize::from(how & 3);
-        if how & WAIT == WAIT {
-            rig.advance(Duration::from_millis(250) * u32::from(front::<1>(bytes).0[0] % 8));
-            continue;
+    let mut used = [false; 4];
+    for message in &mut messages[1..] {
+        let Some((&mut how, bytes)) = message.split_first_mut() else { continue };
+        let which = how & 3;
+        match how & WAIT {
+            WAIT => {
+                let quarters = u32::from(front::<1>(bytes).0[0] % 8);
+                session.rig.advance(Duration::from_millis(250) * quarters);
+                continue;
+            }
+            CAPSULE => {
+                session.note(which, bytes);
+                session.aim(bytes.get_mut(size_of::<Command>()..).unwrap_or_default(), prepare);
+            }
+            // The target may be left in the middle of a PDU.
+            RAW => session.spoil(which),
+            _ => {}
         }
-        let link: &mut TcpLink = rig.link(queues[which]);
-        let pdu = wrap(link, how & WAIT, bytes, &received[which]);
+        let queue = session.open(which, prepare);
+        used[usize::from(which)] = true;
+        let link: &mut TcpLink = session.rig.link(queue);
+        let pdu = wrap(link, how & WAIT, bytes, &received[usize::from(which)]);
         link.unsent.extend(pdu);
         if how & HOLD == 0 {
-            exchange(&mut rig, queues, &mut received);
+            session.step(1);
+            receive(&mut session, which, &mut received[usize::from(which)]);
         }
     }
-    exchange(&mut rig, queues, &mut received);
-    let _: identify::Controller = rig.identify(bystander, identify::cns::CONTROLLER, 0);
-    [bystander].into_iter().chain(queues).for_each(|queue| reset_on_close(&mut rig, queue));
+    session.step(2);
+    for which in (0..4).filter(|&which| used[usize::from(which)]) {
+        receive(&mut session, which, &mut received[usize::from(which)]);
+        if !is_sound(&received[usize::from(which)]) {
+            session.spoil(which);
+        }
+    }
+    SESSIONS.with(|all| session.finish(&all[usize::from(digests)]));
     received
+}
+
+fn prepare(rig: &mut Rig, queue: Queue, which: u8) {
+    reset_on_close(rig, queue);
+    // The rig's own parser would object to answers that it did not ask for.
+    rig.stall(queue, true);
+    if which == NEW {
+        rig.link::<TcpLink>(queue).unsent.clear();
+    }
+    if which >= INITIALISED {
+        // It is accepted in the first turn, and adopted by the second.
+        let mut steps = 0..2;
+        rig.until(|_| steps.next().is_none());
+    }
+}
+
+fn receive(session: &mut Session<()>, which: u8, received: &mut Vec<u8>) {
+    let queue = session.open(which, prepare);
+    let read = session.rig.link::<TcpLink>(queue).socket.read_to_end(received);
+    if !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        session.spoil(which);
+    }
+}
+
+/// Whether the target has sent whole PDUs, none of which ends the connection.
+fn is_sound(mut received: &[u8]) -> bool {
+    while received.len() >= 8 && received[0] != kind::C2H_TERM_REQ {
+        let Some(rest) = received.get(dword(received, 4).max(8)..) else { return false };
+        received = rest;
+    }
+    received.is_empty()
 }
 
 /// A reset leaves no port waiting.
 pub(crate) fn reset_on_close(rig: &mut Rig, queue: Queue) {
     let socket = &rig.link::<TcpLink>(queue).socket;
     rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)).unwrap();
-}
-
-/// Namespace 2 lends its memory, and namespace 3 has protection information.
-pub(crate) fn add_memory_disks(rig: &Rig) {
-    let format = Format::new(Type::One, Guard::Crc16);
-    for protection in [None, Some(Protection::new(format, false))] {
-        let mut options = NamespaceOptions::default();
-        options.protection = protection;
-        let disk = Arc::new(MemoryDisk::new(1 << 20, 512).unwrap());
-        rig.target.add_namespace(NQN, disk, &options).unwrap();
-    }
 }
 
 fn wrap(link: &TcpLink, form: u8, bytes: &[u8], received: &[u8]) -> Vec<u8> {
@@ -106,14 +139,6 @@ fn wrap(link: &TcpLink, form: u8, bytes: &[u8], received: &[u8]) -> Vec<u8> {
             link.h2c_data(tags, flags, u16::from_le_bytes([low, high]).into(), data)
         }
         _ => bytes.to_vec(),
-    }
-}
-
-fn exchange(rig: &mut Rig, queues: [Queue; 4], received: &mut [Vec<u8>; 4]) {
-    rig.settle();
-    for (queue, received) in queues.into_iter().zip(received) {
-        // It ends with an error when nothing more has come.
-        let _ = rig.link::<TcpLink>(queue).socket.read_to_end(received);
     }
 }
 
@@ -181,7 +206,7 @@ fn connect_seed() -> Vec<Vec<u8>> {
     let connect =
         |queue, Identity { connect, data }| capsule(queue, connect.into(), data.as_bytes(), 0);
     let mut second = Identity::default().queue(2);
-    second.data.cntlid.set(2);
+    second.data.cntlid.set(OWN_CONTROLLER);
     let enable = fabrics::property_set(property::CC, (cc::ENABLE | cc::ENTRY_SIZES).into());
     let log = capsule(NEW, GetLogPage::new(0x70, 0, 2048).command(0), &[], 2048);
     vec![
@@ -196,8 +221,9 @@ fn connect_seed() -> Vec<Vec<u8>> {
 
 fn seeds() -> Vec<Vec<u8>> {
     let all = [connect_seed(), admin_seed(), io_seed(1, 512), io_seed(2, 512), io_seed(3, 520)];
-    let with_digests = |(at, seed)| pack([vec![low_byte(at)]].into_iter().chain(seed));
-    all.into_iter().enumerate().map(with_digests).collect()
+    let with_digests = |(at, seed)| [vec![vec![low_byte(at)]], seed].concat();
+    let all = all.into_iter().enumerate().map(with_digests).collect();
+    with_pieces(all).into_iter().map(pack).collect()
 }
 
 #[cfg(test)]
@@ -213,6 +239,6 @@ mod tests {
             let reached = || replies(&seeds[at])[usize::from(queue)].len() > bytes;
             assert!((0..10).any(|_| reached()), "seed {at}");
         }
-        HARNESS.run_seeded(150);
+        HARNESS.run_seeded(3000);
     }
 }
