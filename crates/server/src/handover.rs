@@ -32,7 +32,13 @@ pub enum Message {
     Ready {
         pid: u32,
         version: String,
+        /// It understands `Ahead`.
+        #[serde(default)]
+        takes_ahead: bool,
     },
+    /// With what the target has saved before its pause. `State` then has only what has changed.
+    Ahead,
+    CaughtUp,
     /// With the paused target. The faults are by disk.
     State {
         faults: BTreeMap<String, Fault>,
@@ -44,7 +50,7 @@ pub enum Message {
     Serving {
         offline: Vec<String>,
     },
-    /// In place of `Ready` or `Confirmed`.
+    /// In place of `Ready`, `CaughtUp` or `Confirmed`.
     Failed {
         reason: String,
     },

@@ -161,6 +161,13 @@ impl Model {
         added.chain(used).map(|file| (&*file.name, &*file.path)).collect()
     }
 
+    pub fn key_file(&self, name: &str) -> Option<&Path> {
+        match self.get(&Key::Keyring(name.to_owned())) {
+            Some(Object::KeyFile(added)) => Some(&added.path),
+            _ => self.key_files().get(name).copied(),
+        }
+    }
+
     /// Checks a command and carries it out.
     pub fn apply(&mut self, command: Command) -> Result<(), Error> {
         let steps = self.steps(command)?;

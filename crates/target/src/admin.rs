@@ -19,6 +19,7 @@ pub(crate) use self::abort::NOT_ABORTED;
 pub(crate) use self::authenticate::check_untrusted;
 pub(crate) use self::property::after_flush;
 use crate::clock::Clock;
+use crate::handler::Call;
 use crate::handles::RequestId;
 use crate::model::reservation::Change;
 use crate::model::{Namespace, Shared};
@@ -59,6 +60,8 @@ pub(crate) enum Reply {
     AfterEvent,
     /// A handler makes it, if there is one.
     Handler,
+    /// This passes it to another thread, which ends it.
+    Elsewhere(Box<dyn FnOnce(Call) -> io::Result<()>>),
     /// It cannot run yet, and is tried again soon.
     Retry,
     /// Its queue must be closed.

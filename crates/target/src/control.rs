@@ -1,22 +1,23 @@
 //! The control side: starting, stopping and changing a target.
 
 mod change;
+mod flushes;
 mod handover;
 mod keys;
 mod label;
 mod namespace_options;
 mod namespaces;
 mod ports;
+mod shutdown;
 mod subsystems;
 
+use std::io;
 use std::num::NonZero;
 use std::ops::Range;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 use longbus_block::{Backend, BlockingChannel, Info};
 use longbus_memory::Pool;
@@ -28,7 +29,7 @@ pub use self::namespace_options::NamespaceOptions;
 pub use self::ports::Paused;
 use self::ports::Transports;
 use crate::group::{Mail, Mailboxes, Order, Seed};
-use crate::model::{Barrier, GroupHandle, Namespace, Shared, Subsystem, lock};
+use crate::model::{GroupHandle, Namespace, Offload, Shared, Subsystem, lock};
 use crate::options::BUFFER_BYTES;
 use crate::{Error, Options, PollGroup, Statistics, SubsystemOptions};
 
@@ -102,7 +103,8 @@ impl Target {
             pool,
             groups: mailboxes.iter().cloned().map(handle).collect(),
             config: Mutex::default(),
-            offload: Default::default(),
+            offload: Offload::handshakes(),
+            discovery_thread: Offload::discovery(),
             discovery: Arc::new(Subsystem::new(DISCOVERY_NQN, &open)),
             started: Instant::now(),
             earlier_uptime: Mutex::default(),
@@ -175,31 +177,14 @@ impl Target {
     /// Stops listening and taking commands, gives those in flight five seconds to be answered,
     /// closes every connection, flushes every disk and ends the I/O threads.
     ///
+    /// A disk that does not answer delays no other's flush, and is named in the log. After
+    /// [`Options::shutdown_timeout`](crate::Options::shutdown_timeout) it is left open, with the
+    /// I/O threads that wait for it, and [`Error::Unfinished`] names it.
+    ///
     /// A [paused](Self::pause) target leaves its disks, and the connections that it has saved or
     /// restored, to the other one: it neither answers nor flushes.
     pub fn shutdown(&self) -> Result<(), Error> {
-        let paused = self.shared.paused.load(Ordering::Relaxed);
-        // No group closes a queue until all have drained: an admin queue takes its I/O queues along.
-        if !paused {
-            Barrier::wait(|barrier| self.order_all(|| Order::Drain(barrier.clone())));
-        }
-        Barrier::wait(|barrier| self.order_all(|| Order::Stop(barrier.clone())));
-        for thread in mem::take(&mut *lock(&self.threads)) {
-            // A panic has been printed already, and the disks still need their flush.
-            let _ = thread.join();
-        }
-        *lock(&self.transports) = Transports::default();
-        let config = mem::take(&mut *lock(&self.shared.config));
-        let mut result = Ok(());
-        for subsystem in config.subsystems.values() {
-            // The kernel reports a lost write to one flush only, which must be the other target's.
-            for namespace in
-                mem::take(&mut subsystem.state().namespaces).values().filter(|_| !paused)
-            {
-                result = result.and(flush(namespace));
-            }
-        }
-        result
+        shutdown::run(self)
     }
 }
 
@@ -231,8 +216,12 @@ fn flush(namespace: &Namespace) -> Result<(), Error> {
     flush_disk(&namespace.backend, &namespace.info)
 }
 
+fn has_cache(info: &Info) -> bool {
+    info.volatile_cache && !info.read_only
+}
+
 fn flush_disk(backend: &Arc<dyn Backend>, info: &Info) -> Result<(), Error> {
-    if !info.volatile_cache || info.read_only {
+    if !has_cache(info) {
         return Ok(());
     }
     let disk = info.description.clone();

@@ -1,6 +1,7 @@
 //! Why a control call failed.
 
 use std::io;
+use std::time::Duration;
 
 use longbus_wire::Address;
 
@@ -47,6 +48,17 @@ pub enum Error {
     /// Commands did not end in time for a hand-over.
     #[error("{0}; try again once it answers")]
     Stuck(String),
+    /// A shutdown gave up at [its deadline](crate::Options::shutdown_timeout).
+    #[error(
+        "gave up waiting for {left} after {timeout:?}; writes that no host had flushed may be lost"
+    )]
+    #[non_exhaustive]
+    Unfinished {
+        /// What had not answered.
+        left: String,
+        /// How long it was given.
+        timeout: Duration,
+    },
     /// A disk could not be flushed at shutdown.
     #[error("cannot flush {disk}: {cause}; writes that no host had flushed may be lost")]
     #[non_exhaustive]

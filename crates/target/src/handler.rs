@@ -93,8 +93,8 @@ impl Handlers {
         self.all.iter().map(|(&(admin, opcode), &(_, changes))| (admin, opcode, changes))
     }
 
-    pub(crate) fn get(&self, admin: bool, opcode: u8) -> Option<&dyn Handler> {
-        self.all.get(&(admin, opcode)).map(|(handler, _)| &**handler)
+    pub(crate) fn get(&self, admin: bool, opcode: u8) -> Option<&Arc<dyn Handler>> {
+        self.all.get(&(admin, opcode)).map(|(handler, _)| handler)
     }
 
     /// `None` if there is no such handler; else whether it changes blocks.

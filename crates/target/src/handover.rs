@@ -6,12 +6,17 @@
 //! | 2 | [`pause`](Target::pause), [`save`](Target::save) | [`restore`](Target::restore) |
 //! | 3 | [`release`](Target::release), [`shutdown`](Target::shutdown) | Once `release` has returned, [`resume`](Target::resume) |
 //!
+//! Between steps 1 and 2, [`save_ahead`](Target::save_ahead) can give the new one's `restore` most
+//! of the state early. [`save_since`](Target::save_since) then takes the place of `save`, and the
+//! pause hardly grows with what is idle.
+//!
 //! Until the new one resumes, either can be shut down and the other resumed. The caller sees to
 //! it that they never both run.
 
 mod controller;
 pub(crate) mod format;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -33,6 +38,9 @@ pub struct Parcel {
     /// Copies: dropping them closes no connection.
     pub descriptors: Vec<OwnedFd>,
 }
+
+/// What a target has [saved ahead](Target::save_ahead).
+pub struct Ahead(pub(crate) BTreeMap<String, format::Subsystem>);
 
 impl Parcel {
     /// A parcel from its parts, after they have travelled.

@@ -7,6 +7,7 @@
 mod ana;
 mod counters;
 mod keys;
+mod listing;
 mod locks;
 mod message;
 mod namespace;
@@ -34,10 +35,11 @@ pub use self::ana::{AnaState, AnaStates};
 pub(crate) use self::counters::{Class, Counters};
 pub use self::counters::{CommandTotals, IoTotals};
 pub use self::keys::Keyring;
+pub(crate) use self::listing::{Listing, Listings, Viewer};
 pub(crate) use self::locks::{Claim, DiskLocks};
 pub(crate) use self::message::{Mailbox, Message, Outcome};
 pub(crate) use self::namespace::{Gate, Namespace, Policy};
-use self::offload::Offload;
+pub(crate) use self::offload::Offload;
 pub use self::port::Limits;
 pub(crate) use self::port::{Driver, Hooks, Port};
 pub use self::retained::Retained;
@@ -61,6 +63,7 @@ pub(crate) struct Shared {
     pub groups: Vec<GroupHandle>,
     pub config: Mutex<Config>,
     pub offload: Offload,
+    pub discovery_thread: Offload,
     pub discovery: Arc<Subsystem>,
     pub started: Instant,
     /// That of the targets whose work this one took over.
@@ -89,6 +92,8 @@ pub(crate) struct Config {
     pub dhchap: longbus_auth::dhchap::Policy,
     /// The discovery log's generation counter.
     pub generation: u64,
+    /// Those of this generation that hosts have asked for.
+    pub listings: Listings,
 }
 
 impl Shared {
@@ -147,7 +152,10 @@ impl Shared {
     }
 
     pub fn discovery_changed(&self) {
-        lock(&self.config).generation += 1;
+        let mut config = lock(&self.config);
+        config.generation += 1;
+        let outdated = std::mem::take(&mut config.listings);
+        drop((config, outdated));
         self.announce(&self.discovery, Notice::Discovery, |_| true);
     }
 }

@@ -28,6 +28,9 @@ pub struct Options {
     pub stall_timeout: Duration,
     /// The longest that a thread polls for more work before it sleeps. 20 µs by default.
     pub spin: Duration,
+    /// How long [`shutdown`](crate::Target::shutdown) waits for disks. Five minutes by default,
+    /// since a working disk may take minutes to write a large cache out.
+    pub shutdown_timeout: Duration,
 }
 
 impl Default for Options {
@@ -39,6 +42,7 @@ impl Default for Options {
             max_connections: 16_384,
             stall_timeout: Duration::from_secs(30),
             spin: Duration::from_micros(20),
+            shutdown_timeout: Duration::from_secs(5 * 60),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The disks that are open.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -9,6 +10,9 @@ use longbus_block::{Backend, Info};
 use crate::disk::{Disk, Open};
 use crate::error::Error;
 use crate::lock;
+
+/// A visit may make system calls, and no call should wait for thousands of those.
+const VISITS_PER_LOCK: usize = 32;
 
 #[derive(Clone)]
 pub struct OpenDisk {
@@ -51,9 +55,15 @@ impl Disks {
         lock(&self.0).iter().map(|(name, disk)| (name.clone(), disk.open.clone())).collect()
     }
 
-    /// Calls `visit` for every open disk. None is closed meanwhile, so it must not wait.
+    /// Calls `visit` for every open disk. That one is not closed meanwhile, so it must not wait.
     pub fn visit(&self, mut visit: impl FnMut(&OpenDisk)) {
-        lock(&self.0).values().for_each(&mut visit);
+        let mut after = Bound::Unbounded;
+        loop {
+            let all = lock(&self.0);
+            let next = all.range::<String, _>((after, Bound::Unbounded)).take(VISITS_PER_LOCK);
+            let Some((last, _)) = next.inspect(|(_, disk)| visit(disk)).last() else { return };
+            after = Bound::Excluded(last.clone());
+        }
     }
 
     /// Tells the other servers of every shared disk that this process is ending.

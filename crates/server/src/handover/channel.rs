@@ -38,15 +38,24 @@ impl Channel {
 
     /// A message that is not long is sent whole or not at all.
     pub fn send(&mut self, message: &Message, parcel: &Parcel) -> io::Result<()> {
-        let (json, Parcel { bytes, descriptors, .. }) = (serde_json::to_vec(message)?, parcel);
+        let descriptors: Vec<_> = parcel.descriptors.iter().map(AsFd::as_fd).collect();
+        self.send_parts(message, &parcel.bytes, &descriptors)
+    }
+
+    pub fn send_parts(
+        &mut self,
+        message: &Message,
+        bytes: &[u8],
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        let json = serde_json::to_vec(message)?;
         let header = [VERSION, json.len() as u64, bytes.len() as u64, descriptors.len() as u64];
         self.write_all(&[header.map(u64::to_le_bytes).as_flattened(), &json].concat())?;
         self.write_all(bytes)?;
         for batch in descriptors.chunks(BATCH) {
-            let batch: Vec<_> = batch.iter().map(AsFd::as_fd).collect();
             let mut space = [MaybeUninit::uninit(); SPACE];
             let mut rights = SendAncillaryBuffer::new(&mut space);
-            rights.push(SendAncillaryMessage::ScmRights(&batch));
+            rights.push(SendAncillaryMessage::ScmRights(batch));
             self.socket.set_write_timeout(self.time_left())?;
             let byte = [IoSlice::new(&[0])];
             retry_on_intr(|| sendmsg(&self.socket, &byte, &mut rights, SendFlags::NOSIGNAL))?;

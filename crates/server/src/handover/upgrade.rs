@@ -1,5 +1,6 @@
 //! The running server's side.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -11,7 +12,7 @@ use std::{env, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use longbus_api::calls::Upgraded;
-use longbus_target::handover::Parcel;
+use longbus_target::handover::{Ahead, Parcel};
 use sd_notify::NotifyState;
 
 use super::channel::Channel;
@@ -34,22 +35,19 @@ const REOPEN_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn upgrade(server: &Server, binary: &Path, timeout: Duration) -> Result<Upgraded> {
     check_supervisor()?;
     let resources = server.succession.begin().context("an upgrade is under way")?;
-    let mut parcel = Parcel::default();
     let held = server.hold_changes(DRAIN_TIMEOUT)?;
-    let offer = resources.as_ref().context("the server is starting or stopping")?;
-    let offer = make_offer(offer, server, held.saved.clone(), &mut parcel)?;
-    let mut successor = Successor::start(binary)?;
-    grow_descriptor_table(&successor.channel, offer.descriptors * 2);
-    successor.channel.deadline = Instant::now().checked_add(timeout);
-    let Message::Ready { pid, version } = successor.ask(&Message::Offer(offer.into()), parcel)?
-    else {
+    let own = resources.as_ref().context("the server is starting or stopping")?;
+    let (mut successor, answer) = offer(own, server, held.saved.clone(), binary, timeout)?;
+    let Message::Ready { pid, version, takes_ahead } = answer else {
         bail!("the new process answered out of turn")
     };
+    let ahead = takes_ahead.then(|| pass_ahead(server, &mut successor)).transpose()?;
 
     let door = server.succession.shut();
     let (target, paused_at) = (&server.effects().target, Instant::now());
     target.pause(DRAIN_TIMEOUT)?;
-    let closed_connections = pass_state(server, &mut successor).inspect_err(|_| target.resume())?;
+    let closed_connections =
+        pass_state(server, &mut successor, ahead.as_ref()).inspect_err(|_| target.resume())?;
     let pause_us = paused_at.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
 
     notify(NotifyState::MainPid(pid));
@@ -83,69 +81,86 @@ fn check_supervisor() -> Result<()> {
     Ok(())
 }
 
-fn make_offer(
+/// Starts the new process, and returns it with its answer to all that it is to serve.
+///
+/// No disk's descriptor is copied here: a server may have used most of those that it can have.
+fn offer(
     own: &Resources,
     server: &Server,
     saved: Saved,
-    parcel: &mut Parcel,
-) -> Result<Offer> {
-    let (effects, descriptors) = (server.effects(), &mut parcel.descriptors);
+    binary: &Path,
+    timeout: Duration,
+) -> Result<(Successor, Message)> {
+    let effects = server.effects();
     let folder = server.state().share()?;
-    let state_folder = folder.is_some();
-    descriptors.extend(folder.map(OwnedFd::from));
-    descriptors.extend(own.control.as_ref().map(|(socket, _)| socket.try_clone()).transpose()?);
-    descriptors.extend(own.metrics.as_ref().map(copy).transpose()?);
+    let mut descriptors = Vec::from_iter(folder.as_ref().map(AsFd::as_fd));
+    descriptors.extend(own.control.as_ref().map(|(socket, _)| socket.as_fd()));
+    descriptors.extend(own.metrics.as_ref().map(AsFd::as_fd));
+    let open = effects.disks.all();
     let mut disks = Vec::new();
-    for (name, backend) in effects.disks.all() {
-        let copies = backend.descriptors().into_iter().map(copy).collect::<io::Result<Vec<_>>>()?;
-        if !copies.is_empty() {
+    for (name, backend) in &open {
+        let its = backend.descriptors();
+        if !its.is_empty() {
             let size_bytes = backend.info().size_bytes;
-            disks.push(PassedDisk { name, size_bytes, descriptors: copies.len() });
-            descriptors.extend(copies);
+            disks.push(PassedDisk { name: name.clone(), size_bytes, descriptors: its.len() });
+            descriptors.extend(its);
         }
     }
     let ports = effects.target.save_ports(THREAD_TIMEOUT)?;
-    descriptors.extend(ports.descriptors);
-    parcel.bytes = ports.bytes;
+    descriptors.extend(ports.descriptors.iter().map(AsFd::as_fd));
     let text = |(asked, bound): (_, _)| (format!("{asked}"), format!("{bound}"));
     let offline = server.current().offline.keys().cloned().collect();
-    Ok(Offer {
+    let offer = Offer {
         saved,
         target: own.target.clone(),
         offline,
         ports: effects.ports.addresses().into_iter().map(text).collect(),
         descriptors: descriptors.len() + connections(server, THREAD_TIMEOUT)? + 512,
-        state_folder,
+        state_folder: folder.is_some(),
         control: own.control.as_ref().map(|&(_, inode)| inode),
         metrics: own.metrics.is_some(),
         disks,
-    })
-}
-
-fn copy(descriptor: impl AsFd) -> io::Result<OwnedFd> {
-    descriptor.as_fd().try_clone_to_owned()
+    };
+    let mut successor = Successor::start(binary)?;
+    grow_descriptor_table(&successor.channel, offer.descriptors * 2);
+    successor.channel.deadline = Instant::now().checked_add(timeout);
+    let message = Message::Offer(offer.into());
+    let sent = successor.channel.send_parts(&message, &ports.bytes, &descriptors);
+    let answer = successor.answer(sent)?;
+    Ok((successor, answer))
 }
 
 fn connections(server: &Server, timeout: Duration) -> Result<usize> {
     Ok(server.effects().target.statistics(timeout)?.iter().map(|group| group.queues).sum())
 }
 
+fn pass_ahead(server: &Server, successor: &mut Successor) -> Result<Ahead> {
+    let (parcel, ahead) = server.effects().target.save_ahead()?;
+    match successor.ask(&Message::Ahead, parcel)? {
+        Message::CaughtUp => Ok(ahead),
+        _ => bail!("the new process answered out of turn"),
+    }
+}
+
 /// Returns once the new process serves, with how many connections could not move.
-fn pass_state(server: &Server, successor: &mut Successor) -> Result<usize> {
-    let (target, open) = (&server.effects().target, connections(server, DRAIN_TIMEOUT)?);
-    let parcel = target.save(THREAD_TIMEOUT)?;
+fn pass_state(server: &Server, successor: &mut Successor, ahead: Option<&Ahead>) -> Result<usize> {
+    let target = &server.effects().target;
+    let open = connections(server, DRAIN_TIMEOUT)?;
+    let parcel = match ahead {
+        Some(ahead) => target.save_since(ahead, THREAD_TIMEOUT)?,
+        None => target.save(THREAD_TIMEOUT)?,
+    };
     target.release(DRAIN_TIMEOUT)?;
-    let faults = server
-        .effects()
-        .disks
-        .all()
-        .into_iter()
-        .filter_map(|(name, backend)| Some((name, Fault::from(backend.info().fault?))));
+    let mut faults = BTreeMap::new();
+    server.effects().disks.visit(|disk| {
+        let fault = disk.open.info().fault;
+        faults.extend(fault.map(|fault| (disk.definition.name.clone(), Fault::from(fault))));
+    });
     ensure!(!server.succession.is_stopping(), "the server is stopping");
     let moved = parcel.descriptors.len();
     let extra = CONFIRM_TIMEOUT_PER_CONNECTION * moved.try_into().unwrap_or(u32::MAX);
     successor.channel.deadline = Some(Instant::now() + CONFIRM_TIMEOUT + extra);
-    match successor.ask(&Message::State { faults: faults.collect() }, parcel)? {
+    match successor.ask(&Message::State { faults }, parcel)? {
         Message::Confirmed => Ok(open.saturating_sub(moved)),
         _ => bail!("the new process answered out of turn"),
     }
@@ -168,9 +183,13 @@ impl Successor {
         Ok(Self { child: Some(child), channel: Channel::new(ours) })
     }
 
-    /// After an error the new process can say nothing more, and so will never serve.
     fn ask(&mut self, message: &Message, parcel: Parcel) -> Result<Message> {
         let sent = self.channel.send(message, &parcel);
+        self.answer(sent)
+    }
+
+    /// After an error the new process can say nothing more, and so will never serve.
+    fn answer(&mut self, sent: io::Result<()>) -> Result<Message> {
         let answer = sent.and_then(|()| self.channel.receive()).or_else(|error| {
             self.channel.stop_listening().expect("a connected socket can be shut");
             self.channel.receive().map_err(|_| error)

@@ -1,6 +1,6 @@
 //! Methods that describe disks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use longbus_api::calls::{GetBdevs, GetIostat};
@@ -105,14 +105,17 @@ pub fn limits_json(limits: &Limits) -> Value {
 
 fn get_iostat(server: &Server, GetIostat { name, names }: GetIostat) -> Result<Value, Error> {
     let names: Vec<_> = names.into_iter().flatten().chain(name).collect();
-    let mut totals = BTreeMap::new();
-    for subsystem in server.effects().target.subsystems() {
-        let namespaces = subsystem.namespaces.into_iter();
-        totals.extend(namespaces.map(|one| ((subsystem.nqn.clone(), one.nsid), one.io)));
-    }
     let model = &server.current().model;
-    let disks = chosen(model, &names)?.into_iter().map(|Disk { name, .. }| {
-        let served = model.namespace_of(name).map(|one| (one.subsystem.clone(), one.nsid));
+    let disks = chosen(model, &names)?;
+    let served = disks.iter().filter_map(|disk| model.namespace_of(&disk.name));
+    let mut totals = BTreeMap::new();
+    for nqn in served.map(|namespace| &namespace.subsystem).collect::<BTreeSet<_>>() {
+        let status = server.effects().target.subsystem_status(nqn);
+        let namespaces = status.into_iter().flat_map(|status| status.namespaces);
+        totals.extend(namespaces.map(|one| ((nqn, one.nsid), one.io)));
+    }
+    let disks = disks.into_iter().map(|Disk { name, .. }| {
+        let served = model.namespace_of(name).map(|one| (&one.subsystem, one.nsid));
         iostat(name, served.and_then(|key| totals.get(&key)).unwrap_or(&IoTotals::default()))
     });
     let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();

@@ -61,8 +61,8 @@ pub fn key_files(
     let named = |parameter, name: Option<String>| {
         let Some(name) = name else { return Ok(None) };
         refuse_secret(&name).map_err(|error| error.at(parameter))?;
-        match model.key_files().get(&*name) {
-            Some(&path) => Ok(Some(KeyFile { path: path.into(), name })),
+        match model.key_file(&name) {
+            Some(path) => Ok(Some(KeyFile { path: path.into(), name })),
             // A mistyped key is not a name either, so it is not repeated.
             None => Err(Error::invalid(format!(
                 "{parameter} names no key; call keyring_file_add_key first"

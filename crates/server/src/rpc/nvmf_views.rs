@@ -1,7 +1,5 @@
 //! Methods that describe transports, subsystems and connections.
 
-use std::collections::BTreeMap;
-
 use longbus_api::calls::{GetControllers, GetListeners, GetQpairs, GetReferrals, GetStats};
 use longbus_api::calls::{GetSubsystems, GetTransports};
 use longbus_target::{ControllerStatus, MAX_NAMESPACES, SubsystemStatus};
@@ -15,6 +13,7 @@ use super::keyring::with_key_names;
 use super::method::{Codes, Method};
 use super::nvmf::TRANSPORT_SETTINGS;
 use super::paths::ana_states_json;
+use crate::change::opening::loss;
 use crate::error::Error;
 use crate::model::{Key, Model, Namespace, Referral};
 use crate::params::compact;
@@ -72,8 +71,7 @@ fn get_subsystems(server: &Server, call: GetSubsystems) -> Result<Value, Error> 
         Some(nqn) => vec![server.effects().target.subsystem_status(&nqn)?],
         None => all_subsystems(server)?,
     };
-    let offline = server.offline();
-    Ok(statuses.iter().filter_map(|status| subsystem_json(server, status, &offline)).collect())
+    Ok(statuses.iter().filter_map(|status| subsystem_json(server, status)).collect())
 }
 
 fn all_subsystems(server: &Server) -> Result<Vec<SubsystemStatus>, Error> {
@@ -82,11 +80,7 @@ fn all_subsystems(server: &Server) -> Result<Vec<SubsystemStatus>, Error> {
 }
 
 /// `None` for a subsystem that is on its way out.
-fn subsystem_json(
-    server: &Server,
-    status: &SubsystemStatus,
-    offline: &BTreeMap<Key, Error>,
-) -> Option<Value> {
+fn subsystem_json(server: &Server, status: &SubsystemStatus) -> Option<Value> {
     let (nqn, addresses) = (&status.nqn, listen_addresses(server, &status.nqn));
     if nqn == DISCOVERY_NQN {
         return Some(json!({
@@ -99,8 +93,9 @@ fn subsystem_json(
     let subsystem = model.subsystem(nqn).ok()?;
     let hosts = model.hosts(nqn).map(|host| with_key_names(json!({ "nqn": host.nqn }), &host.keys));
     let namespaces = model.namespaces(nqn).map(|namespace| {
-        let offline = offline.get(&Key::Namespace(nqn.clone(), namespace.nsid));
-        namespace_json(model, namespace, offline)
+        let fault = server.effects().disks.info(&namespace.disk).and_then(|info| info.fault);
+        let lost = fault.map(|fault| loss(fault, &namespace.disk));
+        namespace_json(model, namespace, lost.as_ref().or(current.offline.get(&namespace.key())))
     });
     Some(json!({
         "nqn": nqn,

@@ -79,9 +79,16 @@ impl Predecessor {
             self.prepare(settings, *offer, State::new(store), circumstances, ports)?;
 
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        self.channel.say(&Message::Ready { pid: process::id(), version })?;
-        let (Message::State { faults }, parcel) = self.channel.receive()? else {
-            bail!(OUT_OF_TURN)
+        self.channel.say(&Message::Ready { pid: process::id(), version, takes_ahead: true })?;
+        let (faults, parcel) = loop {
+            match self.channel.receive()? {
+                (Message::Ahead, parcel) => {
+                    server.effects().target.restore(parcel)?;
+                    self.channel.say(&Message::CaughtUp)?;
+                }
+                (Message::State { faults }, parcel) => break (faults, parcel),
+                _ => bail!(OUT_OF_TURN),
+            }
         };
         for (name, fault) in faults {
             disks.get(&name).inspect(|disk| disk.inherit_fault(fault.into()));

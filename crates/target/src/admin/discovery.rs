@@ -1,37 +1,131 @@
 //! The discovery log, as one host sees it from one address.
+//!
+//! It grows with the configuration, so a thread of its own makes it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Bound;
+use std::sync::Arc;
 
 use longbus_wire::fabrics::{ANY_CONTROLLER, DISCOVERY_NQN};
 use longbus_wire::log::{DiscoveryEntry, DiscoveryHeader, subtype, trtype};
 use longbus_wire::zerocopy::IntoBytes;
-use longbus_wire::{Address, text};
+use longbus_wire::{Address, Status, text};
 
-use crate::DiscoveryFilter;
-use crate::model::{Controller, Port, Shared, lock};
+use super::Reply;
+use crate::model::{Controller, Listing, Port, Shared, Subsystem, Viewer, lock};
 use crate::queue::Queue;
+use crate::{Call, DiscoveryFilter};
 
-pub(super) fn page(shared: &Shared, controller: &Controller, queue: &Queue) -> Vec<u8> {
+/// The header takes the room of one entry.
+const ENTRY_BYTES: usize = size_of::<DiscoveryEntry>();
+/// I/O threads need the configuration for each Connect, so it is locked for this many at a time.
+const SUBSYSTEMS_PER_LOCK: usize = 64;
+
+/// Gives the part of the log that starts at `offset_bytes`.
+pub(super) fn read(
+    shared: &Arc<Shared>,
+    controller: &Controller,
+    queue: &Queue,
+    offset_bytes: u64,
+) -> Reply {
+    let shared = shared.clone();
+    let asked = queue.port.clone();
     let reached = queue.local_address().ip();
-    let asked = &queue.port;
-    let mut entries = Vec::from_iter(entry(asked, reached, DISCOVERY_NQN));
+    let viewer = Viewer { host_nqn: controller.host_nqn.clone(), port: asked.id, reached };
+    Reply::Elsewhere(Box::new(move |mut call| {
+        let own = shared.clone();
+        let job = move || {
+            let listing = listing(&own, viewer, asked);
+            let result = fill(&mut call, &listing, reached, offset_bytes);
+            drop((listing, own));
+            call.complete(result.map(|()| 0));
+        };
+        shared.discovery_thread.spawn(job)
+    }))
+}
+
+fn listing(shared: &Shared, viewer: Viewer, asked: Arc<Port>) -> Arc<Listing> {
     let config = lock(&shared.config);
-    let filter = shared.discovery.state().discovery_filter;
-    for subsystem in config.subsystems.values() {
-        let state = subsystem.state();
-        let ports = (state.listeners.keys())
-            .filter_map(|address| config.ports.get(address))
-            .filter(|port| state.refusal(&controller.host_nqn, port).is_none())
-            // What a TLS key guards is not told to a peer that has only claimed a name.
-            .filter(|port| asked.secure || !port.secure)
-            .filter(|port| filter.passes(&port.address, &asked.address, reached));
-        entries.extend(ports.filter_map(|port| entry(port, reached, &subsystem.nqn)));
+    if let Some(kept) = config.listings.get(&viewer) {
+        return kept;
     }
-    entries.extend(config.referrals.iter().map(|(address, nqn)| referral(address, nqn)));
-    let mut header = DiscoveryHeader::default();
-    header.genctr.set(config.generation);
-    header.numrec.set(entries.len() as u64);
-    [header.as_bytes(), entries.as_bytes()].concat()
+    // If it changes meanwhile, the host finds a later generation when it looks again.
+    let generation = config.generation;
+    let referrals = config.referrals.iter().cloned().collect();
+    drop(config);
+    let address = asked.address.clone();
+    let listing =
+        Arc::new(Listing { generation, listeners: list(shared, &viewer, asked), referrals });
+    let mut config = lock(&shared.config);
+    if config.generation == generation && config.ports.contains_key(&address) {
+        let forgotten = config.listings.keep(viewer, listing.clone());
+        drop((config, forgotten));
+    }
+    listing
+}
+
+fn list(
+    shared: &Shared,
+    Viewer { host_nqn, reached, .. }: &Viewer,
+    asked: Arc<Port>,
+) -> Vec<(Arc<Port>, Option<Arc<Subsystem>>)> {
+    let filter = shared.discovery.state().discovery_filter;
+    let mut listeners = vec![(asked.clone(), None)];
+    let mut after = Bound::Unbounded;
+    loop {
+        let config = lock(&shared.config);
+        let mut last = None;
+        let rest = config.subsystems.range::<String, _>((after, Bound::Unbounded));
+        for (nqn, subsystem) in rest.take(SUBSYSTEMS_PER_LOCK) {
+            let state = subsystem.state();
+            let ports = (state.listeners.keys())
+                .filter_map(|address| config.ports.get(address))
+                .filter(|port| state.refusal(host_nqn, port).is_none())
+                // What a TLS key guards is not told to a peer that has only claimed a name.
+                .filter(|port| asked.secure || !port.secure)
+                .filter(|port| filter.passes(&port.address, &asked.address, *reached));
+            listeners.extend(ports.map(|port| (port.clone(), Some(subsystem.clone()))));
+            last = Some(nqn);
+        }
+        let Some(last) = last else { break };
+        after = Bound::Excluded(last.clone());
+    }
+    listeners.retain(|(port, _)| usable(port.address.socket.ip(), *reached).is_some());
+    listeners
+}
+
+/// Makes only the entries that the host has asked for.
+fn fill(call: &mut Call, listing: &Listing, reached: IpAddr, offset: u64) -> Result<(), Status> {
+    let Listing { generation, listeners, referrals } = listing;
+    let count = listeners.len() + referrals.len();
+    let len = (1 + count) * ENTRY_BYTES;
+    let start = usize::try_from(offset).ok().filter(|&start| start <= len);
+    let start = start.ok_or(Status::INVALID_FIELD)?;
+    let end = len.min(start + call.data_bytes());
+    for place in start / ENTRY_BYTES..end.div_ceil(ENTRY_BYTES) {
+        let at = place * ENTRY_BYTES;
+        let part = start.max(at) - at..end.min(at + ENTRY_BYTES) - at;
+        let mut put = |bytes: &[u8]| call.write_at(at + part.start - start, &bytes[part.clone()]);
+        let Some(index) = place.checked_sub(1) else {
+            let mut header = DiscoveryHeader::default();
+            header.genctr.set(*generation);
+            header.numrec.set(count as u64);
+            put(header.as_bytes());
+            continue;
+        };
+        let one = match listeners.get(index) {
+            Some((port, subsystem)) => {
+                let nqn = subsystem.as_ref().map_or(DISCOVERY_NQN, |it| &it.nqn);
+                entry(port, reached, nqn).expect("only usable ports are listed")
+            }
+            None => {
+                let (address, nqn) = &referrals[index - listeners.len()];
+                referral(address, nqn)
+            }
+        };
+        put(one.as_bytes());
+    }
+    Ok(())
 }
 
 impl DiscoveryFilter {

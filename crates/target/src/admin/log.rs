@@ -1,6 +1,7 @@
 //! The Get Log Page command.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use longbus_wire::log::{
     AnaGroup, AnaHeader, Effects, ErrorEntry, Firmware, GetLogPage, Health, lid,
@@ -35,7 +36,7 @@ const NVM_PAGES: &[u8] = &[
 const MAX_CHANGED: usize = 1024;
 
 pub(super) fn get(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     controller: &Controller,
     queue: &Queue,
     command: &Command,
@@ -79,7 +80,9 @@ pub(super) fn get(
         lid::EFFECTS => effects(controller),
         lid::ANA => ana(controller, command.cdw10.get() & GROUPS_ONLY != 0),
         lid::RESERVATION_NOTIFICATION => notification(controller),
-        lid::DISCOVERY => discovery::page(shared, controller, queue),
+        lid::DISCOVERY => {
+            return Ok(discovery::read(shared, controller, queue, asked.offset_bytes));
+        }
         _ => vec![0; 4096],
     };
     let rest = usize::try_from(asked.offset_bytes).ok().and_then(|offset| page.get(offset..));

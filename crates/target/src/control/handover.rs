@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use crate::group::{Endpoint, HandoverStep, Order, SavedQueue};
-use crate::handover::{Parcel, format, malformed};
+use crate::handover::{Ahead, Parcel, format, malformed};
 use crate::model::{Barrier, Controller, Notice, Port, Subsystem, lock};
 use crate::{Error, Target};
 
@@ -69,6 +69,23 @@ impl Target {
     /// connections that can move, with the commands that they have under way. Fails if an I/O
     /// thread does not answer within `timeout`.
     pub fn save(&self, timeout: Duration) -> Result<Parcel, Error> {
+        self.save_paused(None, timeout)
+    }
+
+    /// Takes a copy of a running target's reservations and counters.
+    pub fn save_ahead(&self) -> Result<(Parcel, Ahead), Error> {
+        let target = self.save_all(Vec::new(), None);
+        let parcel =
+            Parcel::pack(&target, Vec::new()).map_err(Error::system("pass the state on"))?;
+        Ok((parcel, Ahead(target.subsystems)))
+    }
+
+    /// As [`save`](Self::save), for a target that has [restored](Self::restore) `ahead`'s parcel.
+    pub fn save_since(&self, ahead: &Ahead, timeout: Duration) -> Result<Parcel, Error> {
+        self.save_paused(Some(ahead), timeout)
+    }
+
+    fn save_paused(&self, ahead: Option<&Ahead>, timeout: Duration) -> Result<Parcel, Error> {
         self.check_paused()?;
         let save = || {
             let mut groups = Vec::new();
@@ -79,18 +96,30 @@ impl Target {
                 groups.push(group);
                 descriptors.extend(sockets);
             }
-            let admin_queues = groups.iter().flat_map(|one| &one.queues).filter(|it| it.qid == 0);
-            let moving = admin_queues.filter_map(|queue| queue.controller.as_ref()).collect();
-            let subsystems = self.all_subsystems().into_iter();
-            let target = format::Target {
-                uptime: self.shared.uptime(),
-                discovery_generation: lock(&self.shared.config).generation,
-                subsystems: subsystems.map(|(nqn, one)| (nqn, one.save(&moving))).collect(),
-                groups,
-            };
-            Parcel::pack(&target, descriptors)
+            Parcel::pack(&self.save_all(groups, ahead), descriptors)
         };
         save().map_err(Error::system("pass the connections on"))
+    }
+
+    fn save_all(&self, groups: Vec<format::Group>, ahead: Option<&Ahead>) -> format::Target {
+        let admin_queues = groups.iter().flat_map(|one| &one.queues).filter(|it| it.qid == 0);
+        let moving = admin_queues.filter_map(|queue| queue.controller.as_ref()).collect();
+        let config = lock(&self.shared.config);
+        let discovery_generation = config.generation;
+        let all =
+            Vec::from_iter(config.subsystems.values().chain([&self.shared.discovery]).cloned());
+        drop(config);
+        let subsystems = all.iter().filter_map(|one| {
+            let saved = one.save(&moving, ahead.and_then(|ahead| ahead.0.get(&one.nqn)))?;
+            Some((one.nqn.clone(), saved))
+        });
+        format::Target {
+            uptime: self.shared.uptime(),
+            discovery_generation,
+            subsystems: subsystems.collect(),
+            groups,
+            partial: ahead.is_some(),
+        }
     }
 
     /// Takes on what another target has [saved](Self::save). This one must be paused, have had no
@@ -108,17 +137,20 @@ impl Target {
 
     fn restore_all(&self, parcel: Parcel) -> io::Result<()> {
         let saved: format::Target = parcel.state()?;
-        let subsystems = self.all_subsystems();
         let mut config = lock(&self.shared.config);
         let ports: Ports = config.ports.values().map(|port| (port.id, port.clone())).collect();
         config.generation = saved.discovery_generation;
         drop(config);
         *lock(&self.shared.earlier_uptime) = saved.uptime;
         for (nqn, one) in saved.subsystems {
-            match subsystems.get(&nqn) {
-                Some(subsystem) => subsystem.restore(one, &ports)?,
+            match self.any_subsystem(&nqn) {
+                Some(subsystem) => subsystem.restore(one, saved.partial, &ports)?,
                 None => return Err(malformed(format_args!("there is no subsystem {nqn:?}"))),
             }
+        }
+        // It was saved ahead.
+        if saved.groups.is_empty() {
+            return Ok(());
         }
         let transports = lock(&self.transports).created.clone();
         let count = self.shared.groups.len();
@@ -129,7 +161,7 @@ impl Target {
             for queue in group.queues {
                 let descriptor = descriptors.next().ok_or_else(missing)?;
                 let find = |(nqn, id): &(String, u16)| {
-                    subsystems.get(nqn)?.state().controllers.get(id).cloned()
+                    self.any_subsystem(nqn)?.state().controllers.get(id).cloned()
                 };
                 // A queue whose controller has ended is left to be closed.
                 let controller = queue.controller.as_ref().and_then(find);
@@ -163,10 +195,9 @@ impl Target {
         paused.then_some(()).ok_or_else(|| Error::Invalid("the target is not paused".into()))
     }
 
-    fn all_subsystems(&self) -> BTreeMap<String, Arc<Subsystem>> {
-        let mut all = lock(&self.shared.config).subsystems.clone();
-        all.insert(self.shared.discovery.nqn.clone(), self.shared.discovery.clone());
-        all
+    fn any_subsystem(&self, nqn: &str) -> Option<Arc<Subsystem>> {
+        let discovery = &self.shared.discovery;
+        if nqn == discovery.nqn { Some(discovery.clone()) } else { self.subsystem(nqn).ok() }
     }
 
     /// Waits for every group to pause. If one cannot, the target resumes.
@@ -191,7 +222,12 @@ impl Target {
 
 impl Subsystem {
     /// `moving` names the controllers whose admin queue moves. The rest count as having left.
-    fn save(&self, moving: &BTreeSet<&(String, u16)>) -> format::Subsystem {
+    /// What is as in `ahead` is left out.
+    fn save(
+        &self,
+        moving: &BTreeSet<&(String, u16)>,
+        ahead: Option<&format::Subsystem>,
+    ) -> Option<format::Subsystem> {
         let state = self.state();
         let mut controllers = BTreeMap::new();
         let mut departed = state.departed.in_order();
@@ -208,35 +244,58 @@ impl Subsystem {
             let reservations = one.policy().reservations.clone();
             (nsid, format::Namespace { uuid: one.uuid, size_bytes, reservations, io })
         });
-        format::Subsystem {
+        let is_news = |(nsid, now): &(u32, format::Namespace)| {
+            ahead.is_none_or(|ahead| ahead.namespaces.get(nsid) != Some(now))
+        };
+        let namespaces: BTreeMap<_, _> = namespaces.filter(is_news).collect();
+        let is_known = ahead.is_some_and(|ahead| {
+            namespaces.is_empty()
+                && controllers.is_empty()
+                && ahead.last_controller_id == state.last_controller_id
+                && ahead.ana_changes == state.ana_changes
+                && ahead.unreachable == state.unreachable
+                && ahead.departed == departed
+        });
+        (!is_known).then(|| format::Subsystem {
             last_controller_id: state.last_controller_id,
             ana_changes: state.ana_changes,
             unreachable: state.unreachable.clone(),
-            namespaces: namespaces.collect(),
+            namespaces,
             controllers,
             departed,
-        }
+        })
     }
 
-    fn restore(self: &Arc<Self>, saved: format::Subsystem, ports: &Ports) -> io::Result<()> {
+    fn restore(
+        self: &Arc<Self>,
+        saved: format::Subsystem,
+        partial: bool,
+        ports: &Ports,
+    ) -> io::Result<()> {
         let mut state = self.state();
-        // Hosts hear of whatever is not as they last saw it.
-        let mut notices = Vec::from_iter(
-            (state.unreachable != saved.unreachable && self.ana_reporting).then_some(Notice::Ana),
-        );
-        let new = state.namespaces.keys().filter(|nsid| !saved.namespaces.contains_key(nsid));
-        notices.extend(new.map(|&nsid| Notice::Namespace(nsid)));
+        let mut changed = std::mem::take(&mut state.changed_in_handover);
+        if !partial {
+            let new = state.namespaces.keys().filter(|nsid| !saved.namespaces.contains_key(nsid));
+            changed = new.copied().collect();
+        }
         for (nsid, old) in saved.namespaces {
             let namespace = state.namespaces.get(&nsid).filter(|found| found.uuid == old.uuid);
             let namespace = namespace.ok_or_else(|| {
                 malformed(format_args!("{:?} lacks namespace {nsid}, {}", self.nqn, old.uuid))
             })?;
             let resized = namespace.size_bytes.load(Relaxed) != old.size_bytes;
-            notices.extend(resized.then_some(Notice::Namespace(nsid)));
+            changed.extend(resized.then_some(nsid));
             old.io.inspect(|io| namespace.counters[0].start_from(io));
             namespace.policy().reservations.catch_up(old.reservations);
             namespace.share_reservations();
         }
+        // Hosts hear of whatever is not as they last saw it.
+        let mut notices = Vec::from_iter(
+            (state.unreachable != saved.unreachable && self.ana_reporting).then_some(Notice::Ana),
+        );
+        changed.retain(|nsid| state.namespaces.contains_key(nsid));
+        notices.extend(changed.iter().copied().map(Notice::Namespace));
+        state.changed_in_handover = changed;
         state.last_controller_id = saved.last_controller_id.min(*self.controller_ids.end());
         state.ana_changes = saved.ana_changes.wrapping_add((!notices.is_empty()).into());
         for (id, one) in saved.controllers {
@@ -257,6 +316,7 @@ impl Subsystem {
         }
         self.review_claims(&mut state);
         let state = &mut *state;
+        state.departed = Default::default();
         for (host, io) in &saved.departed {
             state.departed.add(host, io, state.controllers.values().map(|it| &*it.host_nqn));
         }

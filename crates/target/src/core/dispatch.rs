@@ -1,6 +1,7 @@
 //! Commands that no backend executes: admin commands, reservations, and those of handlers.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -78,6 +79,12 @@ impl Core {
                 Ok(()) => return self.execute(id),
                 refused => refused,
             },
+            Ok(Reply::Elsewhere(pass)) => {
+                if let Err(error) = pass(self.make_call(id, 0..0)) {
+                    self.warnings.warn(format_args!("cannot serve a log page: {error}"));
+                }
+                return;
+            }
             Ok(Reply::Retry) => return self.block(id),
             Ok(Reply::Disconnect(error)) => return self.close(queue, Some(&error)),
             Ok(Reply::Later) => return,
@@ -213,7 +220,6 @@ impl Core {
     }
 
     pub(super) fn call_handler(&mut self, id: RequestId, changes: bool) {
-        let send = self.mailbox().clone();
         let slot = &mut self.requests[id];
         let queue = &self.queues[slot.queue];
         let view = slot.view().map(|key| &self.views[key]);
@@ -231,10 +237,18 @@ impl Core {
         if slot.direction() == Direction::ControllerToHost {
             slot.memory.data.zero();
         }
+        let handler = handler.clone();
+        handler.handle(self.make_call(id, changing));
+    }
+
+    /// Gives a request's data away, until the call has been [handled](Self::handled).
+    fn make_call(&mut self, id: RequestId, changing: Range<u64>) -> Call {
+        let send = self.mailbox().clone();
+        let slot = &mut self.requests[id];
         slot.stage = Stage::Executing { changing, submitted: None };
         slot.started = true;
         let reply = move |data, result| send(Message::Handled(id, data, result));
-        handler.handle(Call::new(slot.command, mem::take(&mut slot.memory.data), reply));
+        Call::new(slot.command, mem::take(&mut slot.memory.data), reply)
     }
 
     pub fn handled(&mut self, id: RequestId, data: Buffers, result: Result<u64, Status>) {

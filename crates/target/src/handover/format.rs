@@ -30,6 +30,9 @@ pub(crate) struct Target {
     pub subsystems: BTreeMap<String, Subsystem>,
     /// Their queues have the parcel's descriptors, in order.
     pub groups: Vec<Group>,
+    /// It leaves out the subsystems and namespaces that are as they were saved ahead.
+    #[serde(default)]
+    pub partial: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -44,7 +47,7 @@ pub(crate) struct Subsystem {
     pub departed: Vec<(String, IoTotals)>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, PartialEq, Serialize)]
 pub(crate) struct Namespace {
     pub uuid: Uuid,
     pub size_bytes: u64,

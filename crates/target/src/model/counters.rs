@@ -126,16 +126,16 @@ pub(crate) struct ClassCounters {
 }
 
 impl Counters {
-    /// Adds earlier totals, before any thread counts here.
+    /// Takes on earlier totals, before any thread counts here.
     pub fn start_from(&self, io: &IoTotals) {
         let own = self.classes.iter().chain([&self.deallocate, &self.copy]);
         for (own, totals) in own.zip([&io.read, &io.write, &io.other, &io.deallocate, &io.copy]) {
-            own.bytes.add(totals.bytes);
-            own.latency_ns.add(totals.latency.as_nanos().try_into().unwrap_or(u64::MAX));
-            own.buckets.iter().zip(totals.buckets).for_each(|(bucket, count)| bucket.add(count));
+            own.bytes.set(totals.bytes);
+            own.latency_ns.set(totals.latency.as_nanos().try_into().unwrap_or(u64::MAX));
+            own.buckets.iter().zip(totals.buckets).for_each(|(bucket, count)| bucket.set(count));
         }
-        self.errors.add(io.errors);
-        self.media_errors.add(io.media_errors);
+        self.errors.set(io.errors);
+        self.media_errors.set(io.media_errors);
     }
 
     /// Adds commands that each took `latency_ns`, and together moved `bytes`.
@@ -170,7 +170,12 @@ pub(crate) struct Counter(AtomicU64);
 impl Counter {
     #[inline]
     pub fn add(&self, amount: u64) {
-        self.0.store(self.get().wrapping_add(amount), Ordering::Relaxed);
+        self.set(self.get().wrapping_add(amount));
+    }
+
+    #[inline]
+    fn set(&self, value: u64) {
+        self.0.store(value, Ordering::Relaxed);
     }
 
     #[inline]

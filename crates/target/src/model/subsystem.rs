@@ -66,6 +66,8 @@ pub(crate) struct State {
     pub claims: Claims,
     pub absences: Absences,
     pub last_controller_id: u16,
+    /// The namespaces that are not as the hosts of an earlier target last saw them.
+    pub changed_in_handover: BTreeSet<u32>,
 }
 
 /// The keys that one host has for one subsystem. By default there is none.

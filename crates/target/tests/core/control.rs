@@ -2,6 +2,8 @@
 
 mod absent;
 pub mod change;
+mod scale;
+mod shutdown;
 
 use std::net::TcpListener;
 use std::num::NonZero;
