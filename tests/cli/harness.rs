@@ -7,7 +7,7 @@ mod server;
 pub use longbus_testing::eventually;
 
 pub use self::folder::{Folder, LONGBUS, in_folder, long_form, longbus, run};
-pub use self::root::{Undo, system};
+pub use self::root::{Undo, Volume, system};
 pub use self::server::{Server, Successor, field};
 
 /// The subsystem of most tests.

@@ -2,7 +2,9 @@
 
 mod crowds;
 mod kills;
+mod power;
 mod storage;
+mod tasks;
 
 use std::fs;
 

@@ -160,6 +160,10 @@ impl Opening<'_> {
             Some(Fault::SyncFailed) => {
                 format!("a sync of {storage:?} failed, so written data may have been lost")
             }
+            Some(Fault::Removed) => format!(
+                "the drive {storage:?} was removed while it was served, so writes that no host had \
+                 flushed may have been lost"
+            ),
         };
         Err(loss(cause, &self.name))
     }

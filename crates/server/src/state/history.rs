@@ -43,11 +43,16 @@ impl History {
 pub enum Fault {
     Shrunk,
     SyncFailed,
+    Removed,
 }
 
 impl From<longbus_block::Error> for Fault {
     fn from(error: longbus_block::Error) -> Self {
-        if error == longbus_block::Error::Shrunk { Self::Shrunk } else { Self::SyncFailed }
+        match error {
+            longbus_block::Error::Shrunk => Self::Shrunk,
+            longbus_block::Error::Removed => Self::Removed,
+            _ => Self::SyncFailed,
+        }
     }
 }
 
@@ -56,6 +61,7 @@ impl From<Fault> for longbus_block::Error {
         match fault {
             Fault::Shrunk => Self::Shrunk,
             Fault::SyncFailed => Self::SyncFailed,
+            Fault::Removed => Self::Removed,
         }
     }
 }
