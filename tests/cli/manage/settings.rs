@@ -9,9 +9,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::harness::Folder;
+use longbus_host::wire::fabrics::DISCOVERY_NQN;
 use longbus_host::wire::opcode::nvm;
 use longbus_host::wire::text;
-use longbus_host::{Controller, Data, Options};
+use longbus_host::{Controller, Data, Options, discover};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::{Value, json};
 
@@ -20,6 +21,7 @@ use crate::manage::hosts::{TIMEOUT, addresses, connect_as, resize, serve_file, s
 use crate::manage::{config, toml};
 
 const HOST: &str = "nqn.2026-12.org.example:client";
+const OTHER: &str = "nqn.2026-12.org.example:other";
 const UUID: &str = "11111111-1111-1111-1111-111111111111";
 
 fn with_target(folder: &Path, keys: &str) -> Server {
@@ -115,11 +117,14 @@ fn unusual(image: &Path) -> (String, Vec<(&'static str, Value)>) {
     let (nguid, eui64) = ("22".repeat(16), "33".repeat(8));
     let file = format!(
         "[transport.tcp]\nqueue_depth = 40\nio_queues = 3\nin_capsule_bytes = '1k'\n\
-         success_flag = false\n\
+         success_flag = false\n[discovery]\nfilter = ['address']\n\
          [[subsystem]]\nnqn = '{NQN}'\nserial = 'S1'\nmodel = 'M 1'\nmax_namespaces = 9\n\
+         firmware = 'F 1'\nieee_oui = 0xa1b2c3\nvendor_id = 0x1b36\nsubsystem_vendor_id = 0x1af4\n\
          hosts = ['{HOST}']\nlisten = ['tcp://127.0.0.2:0']\n\
          [[subsystem.namespace]]\nnsid = 7\ndisk = {image:?}\nname = 'd'\nblock_size = '4k'\n\
-         read_only = true\ndirect = true\nuuid = '{UUID}'\nnguid = '{nguid}'\neui64 = '{eui64}'"
+         read_only = true\ndirect = true\nuuid = '{UUID}'\nnguid = '{nguid}'\neui64 = '{eui64}'\n\
+         [[subsystem]]\nnqn = '{OTHER}'\nmax_io_queues = 2\nallow_any_host = true\n\
+         listen = ['tcp://127.0.0.3:0']\nnamespace = [{{ disk = 'null:1M', nguid = 'none' }}]"
     );
     let transport = json!({
         "trtype": "tcp", "max_queue_depth": 40, "max_io_qpairs_per_ctrlr": 3,
@@ -128,18 +133,28 @@ fn unusual(image: &Path) -> (String, Vec<(&'static str, Value)>) {
     let disk = json!({
         "name": "d", "filename": image, "block_size": 4096, "readonly": true, "direct": true,
     });
-    let subsystem =
-        json!({ "nqn": NQN, "serial_number": "S1", "model_number": "M 1", "max_namespaces": 9 });
+    let subsystem = json!({
+        "nqn": NQN, "serial_number": "S1", "model_number": "M 1", "max_namespaces": 9,
+        "firmware": "F 1", "ieee_oui": 0xa1b2c3, "vendor_id": 0x1b36, "subsystem_vendor_id": 0x1af4,
+    });
     let namespace =
         json!({ "nsid": 7, "bdev_name": "d", "uuid": UUID, "nguid": nguid, "eui64": eui64 });
     let listener = json!({ "nqn": NQN, "listen_address": spdk_address("127.0.0.2", 0) });
+    let other = json!({ "nqn": OTHER, "max_io_queues": 2, "allow_any_host": true });
+    let nameless = json!({ "nqn": OTHER, "namespace": { "bdev_name": "n", "nguid": "none" } });
+    let elsewhere = json!({ "nqn": OTHER, "listen_address": spdk_address("127.0.0.3", 0) });
     let calls = vec![
+        ("nvmf_set_config", json!({ "discovery_filter": "address" })),
         ("nvmf_create_transport", transport),
         ("bdev_aio_create", disk),
         ("nvmf_create_subsystem", subsystem),
         ("nvmf_subsystem_add_host", json!({ "nqn": NQN, "host": HOST })),
         ("nvmf_subsystem_add_ns", json!({ "nqn": NQN, "namespace": namespace })),
         ("nvmf_subsystem_add_listener", listener),
+        ("bdev_null_create", json!({ "name": "n", "block_size": 512, "num_blocks": 2048 })),
+        ("nvmf_create_subsystem", other),
+        ("nvmf_subsystem_add_ns", nameless),
+        ("nvmf_subsystem_add_listener", elsewhere),
     ];
     (file, calls)
 }
@@ -162,6 +177,8 @@ fn assert_unusual(server: &Server, image: &Path) {
     let mut controller = connect_as(HOST, at).unwrap();
     let identity = controller.identity();
     assert_eq!([text::read(&identity.sn), text::read(&identity.mn)], ["S1", "M 1"]);
+    assert_eq!((&*text::read(&identity.fr), identity.ieee), ("F 1", [0xc3, 0xb2, 0xa1]));
+    assert_eq!([identity.vid.get(), identity.ssvid.get()], [0x1b36, 0x1af4]);
     assert_eq!((identity.nn.get(), controller.namespace_ids().unwrap()), (9, vec![7]));
     assert_eq!((controller.max_depth(), controller.in_capsule_bytes()), (39, 1024));
     assert_eq!(controller.max_io_queues().unwrap(), 3);
@@ -171,6 +188,13 @@ fn assert_unusual(server: &Server, image: &Path) {
     let identifiers = (Some([0x11; 16]), Some([0x22; 16]), Some([0x33; 8]));
     assert_eq!((one.uuid, one.nguid, one.eui64), identifiers);
     assert_eq!(server.call("bdev_get_bdevs", json!({ "name": "d" }))[0]["claimed"], true);
+
+    let mut other =
+        Controller::connect(&addresses(server, OTHER)[0], OTHER, &Options::new()).unwrap();
+    assert_eq!((other.max_io_queues().unwrap(), other.namespace(1).unwrap().nguid), (2, None));
+    // The other subsystem admits any host, but is at another address.
+    let log = discover(at, &Options::new()).unwrap().entries;
+    assert_eq!(Vec::from_iter(log.iter().map(|it| text::read(&it.subnqn))), [DISCOVERY_NQN]);
 
     let mut open = fs::read_dir(process(server).join("fd")).unwrap().map(Result::unwrap);
     let fd = open.find(|fd| fd.path().read_link().is_ok_and(|path| path == image)).unwrap();
