@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::Result;
-use longbus_api::snapshot::{Controller, Host, Io, Namespace, Snapshot, Subsystem, Trouble};
+use longbus_api::snapshot::{Controller, Host, Io, Namespace, Path, Snapshot, Subsystem, Trouble};
 
 use super::client::Control;
 use crate::size;
@@ -69,7 +69,11 @@ impl Display for Shown<'_, Subsystem> {
             _ => printable(&names.join(", ")),
         };
         writeln!(f, "{}", printable(&self.0.nqn))?;
-        writeln!(f, "  listening on {}", list(&self.0.listeners, "no address"))?;
+        let listeners = self.0.listeners.iter().map(|url| match self.0.paths.get(url) {
+            Some(path) => format!("{url} ({})", Shown(path)),
+            None => url.clone(),
+        });
+        writeln!(f, "  listening on {}", list(&Vec::from_iter(listeners), "no address"))?;
         match self.0.allow_any_host {
             true => writeln!(f, "  admits any host")?,
             false => writeln!(f, "  admits {}", list(&self.0.allowed_hosts, "no host"))?,
@@ -77,6 +81,16 @@ impl Display for Shown<'_, Subsystem> {
         self.0.namespaces.iter().try_for_each(|namespace| Shown(namespace).fmt(f))?;
         let mut connected = self.0.hosts.iter().filter(|host| !host.controllers.is_empty());
         connected.try_for_each(|host| Shown(host).fmt(f))
+    }
+}
+
+impl Display for Shown<'_, Path> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Path { tls, ana_state, ana_groups } = self.0;
+        let mut notes = Vec::from_iter(tls.then(|| "TLS".to_owned()));
+        notes.extend(ana_state.iter().map(|state| format!("ANA {state}")));
+        notes.extend(ana_groups.iter().map(|(id, state)| format!("group {id} {state}")));
+        f.write_str(&notes.join("; "))
     }
 }
 

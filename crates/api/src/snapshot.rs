@@ -42,6 +42,9 @@ pub struct Subsystem {
     pub nqn: String,
     /// As URLs.
     pub listeners: Vec<String>,
+    /// By URL, those of the listeners that have TLS or report ANA states.
+    #[serde(default)]
+    pub paths: BTreeMap<String, Path>,
     /// It admits hosts that are not listed.
     pub allow_any_host: bool,
     /// The names of those that are.
@@ -50,6 +53,17 @@ pub struct Subsystem {
     pub namespaces: Vec<Namespace>,
     /// Those that are connected, and those that did I/O and left.
     pub hosts: Vec<Host>,
+}
+
+/// How hosts find a subsystem at one listener.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Path {
+    /// Connections need TLS.
+    pub tls: bool,
+    /// The state of each ANA group that is not in `ana_groups`. None if the subsystem reports none.
+    pub ana_state: Option<String>,
+    /// The states of single groups.
+    pub ana_groups: BTreeMap<u32, String>,
 }
 
 /// A disk as hosts see it.

@@ -1,12 +1,15 @@
 //! Taking a [`Snapshot`], from which `status`, `top` and the metrics are all made.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use longbus_api::snapshot::{
-    Commands, Controller, Host, Io, Namespace, Snapshot, Subsystem, Trouble,
+    Commands, Controller, Host, Io, Namespace, Path, Snapshot, Subsystem, Trouble,
 };
-use longbus_target::{CommandTotals, ControllerStatus, IoTotals, NamespaceStatus, SubsystemStatus};
+use longbus_target::{
+    AnaState, CommandTotals, ControllerStatus, IoTotals, NamespaceStatus, SubsystemStatus,
+};
+use longbus_wire::Address;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::model::{Key, Object};
@@ -38,9 +41,14 @@ pub fn of(server: &Server) -> Snapshot {
     let alarms = current.alarms.iter().map(|(name, it)| trouble(&Key::Disk(name.clone()), it));
     let alarms = alarms.collect();
     drop(current);
-    let subsystems = server.effects().target.subsystems().into_iter().map(|status| {
+    let target = &server.effects().target;
+    let secure = target.listeners().into_iter().filter(|(_, options)| options["tls"] == true);
+    let secure = secure.map(|(address, _)| address).collect();
+    let subsystems = target.subsystems().into_iter().map(|status| {
         let missing = missing.remove(&status.nqn).unwrap_or_default();
-        subsystem(status, missing)
+        let has_ana =
+            server.current().model.subsystem(&status.nqn).is_ok_and(|it| it.ana_reporting);
+        Subsystem { paths: paths(&status, has_ana, &secure), ..subsystem(status, missing) }
     });
     let cpu = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     Snapshot {
@@ -82,11 +90,34 @@ fn subsystem(status: SubsystemStatus, missing: Vec<Namespace>) -> Subsystem {
     Subsystem {
         nqn: status.nqn,
         listeners: status.listeners.iter().map(|(address, _)| address.to_string()).collect(),
+        paths: BTreeMap::new(),
         allow_any_host: status.allow_any_host,
         allowed_hosts: status.hosts,
         namespaces,
         hosts: hosts.collect(),
     }
+}
+
+fn paths(
+    status: &SubsystemStatus,
+    has_ana: bool,
+    secure: &BTreeSet<Address>,
+) -> BTreeMap<String, Path> {
+    let name = |state| match state {
+        AnaState::Optimized => "optimized".to_owned(),
+        AnaState::NonOptimized => "non_optimized".to_owned(),
+        _ => "inaccessible".to_owned(),
+    };
+    let shown = status.listeners.iter().filter(|(address, _)| has_ana || secure.contains(address));
+    let paths = shown.map(|(address, states)| {
+        let path = Path {
+            tls: secure.contains(address),
+            ana_state: has_ana.then(|| name(states.default)),
+            ana_groups: states.groups.iter().map(|(&id, &state)| (id, name(state))).collect(),
+        };
+        (address.to_string(), path)
+    });
+    paths.collect()
 }
 
 fn namespace(status: NamespaceStatus) -> Namespace {

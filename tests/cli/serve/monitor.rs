@@ -76,6 +76,34 @@ fn status_shows_disks_hosts_and_what_is_offline() {
 }
 
 #[test]
+fn status_shows_which_listeners_have_tls_and_their_ana_states() {
+    let folder = Folder::new();
+    let text = r#"[[subsystem]]
+        nqn = "nqn.a"
+        listen = ["tcp://127.0.0.1:0", { address = "tcp://127.0.0.2:0", tls = true }]
+        [[subsystem]]
+        nqn = "nqn.b"
+        ana_reporting = true
+        [[subsystem.listen]]
+        address = "tcp://127.0.0.3:0"
+        ana_state = "non_optimized"
+        ana_groups = { 7 = "inaccessible" }"#;
+    fs::write(folder.join("file.toml"), text).unwrap();
+    let server = folder.serve("--config file.toml");
+    let status: Value = server.command("status --json").parse().unwrap();
+    let url = |of: usize, at: usize| status["subsystems"][of]["listeners"][at].as_str().unwrap();
+    has_all(
+        &server.command("status"),
+        &[
+            &format!("listening on {}, {} (TLS)\n", url(0, 0), url(0, 1)),
+            &format!("listening on {} (ANA non_optimized; group 7 inaccessible)\n", url(1, 0)),
+        ],
+    );
+    let secure = json!({ url(0, 1): { "tls": true, "ana_state": null, "ana_groups": {} } });
+    assert_eq!(status["subsystems"][0]["paths"], secure);
+}
+
+#[test]
 fn a_hosts_metrics_outlast_a_reconnect_and_its_name_stays_text() {
     let folder = Folder::new();
     let server = serve(&folder, "allow_any_host = true");
