@@ -101,6 +101,7 @@ impl Target {
         let shared = Arc::new(Shared {
             options: options.clone(),
             pool,
+            buffers_in_disks: Arc::default(),
             groups: mailboxes.iter().cloned().map(handle).collect(),
             config: Mutex::default(),
             offload: Offload::handshakes(),

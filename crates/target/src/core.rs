@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use longbus_block::{Completion, Io};
 use longbus_reactor::Reactor;
 
-use crate::admission::{Admission, Holders, Retried};
+use crate::admission::{Admission, Holders};
 use crate::clock::Clock;
 use crate::handles::{QueueId, RequestId};
 use crate::model::{Mailbox, Message, Shared};
@@ -63,8 +63,12 @@ pub(crate) struct Core {
     pub paused: bool,
     /// This turn began with a look for events that did not wait, and found none.
     pub spinning: bool,
+    /// How many descriptors are ready in this turn.
+    pub ready: usize,
     /// Requests in [`Stage::Blocked`], oldest first, among some that have left it.
     blocked: VecDeque<RequestId>,
+    /// The views that may have `refused` requests. Those are not retried for other disks' completions.
+    full_views: Vec<usize>,
     /// Reads that are answered from a lease, and must give it up.
     revoked: Vec<RequestId>,
     next_retry: Option<Instant>,
@@ -89,6 +93,8 @@ impl Core {
             paused: false,
             spinning: false,
             blocked: VecDeque::new(),
+            full_views: Vec::new(),
+            ready: 0,
             revoked: Vec::new(),
             next_retry: None,
             completions: Vec::new(),
@@ -122,7 +128,8 @@ impl Core {
         }
         if self.needs_retry() && self.next_retry.is_none_or(|due| due <= now) {
             self.next_retry = Some(now + RETRY_INTERVAL);
-            self.admission.look_again();
+            self.with_holders(Admission::look_again);
+            self.unblock_refused();
             if !self.paused {
                 self.release_throttled();
                 if self.admission.wants_reclaim(self.clock.instant_ns()) {
@@ -143,7 +150,8 @@ impl Core {
     pub fn needs_retry(&self) -> bool {
         !self.blocked.is_empty()
             || !self.revoked.is_empty()
-            || self.admission.waits_for_pool()
+            || self.admission.has_waiting()
+            || !self.full_views.is_empty()
             || self.views.is_throttling()
     }
 
@@ -151,6 +159,15 @@ impl Core {
     fn block(&mut self, id: RequestId) {
         self.requests[id].stage = Stage::Blocked;
         self.blocked.push_back(id);
+    }
+
+    /// Has the next retry include the requests for which backends had no room.
+    pub fn unblock_refused(&mut self) {
+        for key in self.full_views.drain(..) {
+            if let Some(view) = self.views.all.get_mut(key) {
+                self.blocked.extend(view.refused.drain(..));
+            }
+        }
     }
 
     pub fn retry_blocked(&mut self) {
@@ -180,18 +197,27 @@ impl Core {
     /// Lets in the requests whose turn for buffers has come. Returns whether there were any.
     #[inline]
     fn admit_waiting(&mut self) -> bool {
-        let Some(mut waiting) = self.admission.begin_round() else { return false };
         let mut admitted = false;
-        waiting.retain(|&id| {
-            let Self { requests, queues, views, .. } = self;
-            let retried = self.admission.retry(&mut Holders { requests, queues, views }, id);
-            if retried == Retried::Admitted {
+        for id in self.admission.begin_round().into_iter().flatten() {
+            if self.with_holders(|admission, holders| admission.retry(holders, id)) {
                 self.unpark(id, Self::buffered);
                 admitted = true;
             }
-            retried == Retried::StillWaiting
-        });
-        self.admission.end_round(waiting) || admitted
+        }
+        while let Some(id) = self.with_holders(Admission::next_under_share) {
+            self.unpark(id, Self::buffered);
+            admitted = true;
+        }
+        admitted
+    }
+
+    #[inline]
+    pub fn with_holders<T>(
+        &mut self,
+        call: impl FnOnce(&mut Admission, &mut Holders<'_>) -> T,
+    ) -> T {
+        let Self { admission, requests, queues, views, .. } = self;
+        call(admission, &mut Holders { requests, queues, views })
     }
 
     /// Takes a parked request on to `next`, with the data that came in its capsule.
@@ -204,10 +230,6 @@ impl Core {
     pub fn tick(&mut self) {
         self.warnings.tick();
         self.views.tick();
-        self.admission.look_again();
-        if self.admission.has_large_backlog() {
-            self.shared.send(self.index, Message::Reclaim);
-        }
         self.send_back_held();
         self.close_overdue_queues();
         self.expire_first_halves();

@@ -141,7 +141,9 @@ impl PollGroup {
         let events = self.events.take().unwrap_or_default();
         let mut worked = false;
         self.core.clock.set_instant(now);
-        for event in events.iter() {
+        self.core.ready = events.iter().len();
+        // epoll lists those that were still ready after the last round first. The others have had no turn.
+        for event in events.iter().rev() {
             worked = true;
             self.core.spinning = false;
             self.handle(event);

@@ -23,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod absent;
+mod account;
 mod admin;
 mod admission;
 mod clock;

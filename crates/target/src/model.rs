@@ -60,6 +60,8 @@ use crate::Options;
 pub(crate) struct Shared {
     pub options: Options,
     pub pool: Pool,
+    /// The buffers that wait for any disk.
+    pub buffers_in_disks: Arc<AtomicUsize>,
     pub groups: Vec<GroupHandle>,
     pub config: Mutex<Config>,
     pub offload: Offload,

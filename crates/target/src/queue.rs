@@ -13,6 +13,7 @@ use longbus_wire::{Address, Command, Completion};
 use slab::Slab;
 
 pub(crate) use self::authentication::{Authentication, Exchange};
+use crate::account::Account;
 use crate::clock::Clock;
 use crate::handles::{QueueId, RequestId, small};
 use crate::model::{Barrier, Controller, Counters, Joined, Port, QueueRef, Rights};
@@ -55,8 +56,12 @@ pub struct Queue {
     /// Its last command, if that was the first half of a fused pair.
     pub(crate) first_half: Option<RequestId>,
     pub(crate) buffers_held: usize,
-    /// Present while its host takes no data: the reads that wait for that to end.
-    pub(crate) deferred_reads: Option<Vec<RequestId>>,
+    /// Those of them that wait for its host.
+    pub(crate) account: Account,
+    /// Its reads have been set aside, and it gets no buffers until its host has caught up.
+    pub(crate) takes_no_data: bool,
+    /// Likewise, its writes.
+    pub(crate) sends_no_data: bool,
     /// By namespace identifier.
     pub(crate) grants: Vec<Grant>,
     pub(crate) counters: Arc<Counters>,
@@ -137,6 +142,16 @@ impl Queue {
     #[inline]
     pub(crate) fn writes_through(&self) -> bool {
         self.controller().is_some_and(|of| of.write_through.load(Ordering::Relaxed))
+    }
+
+    /// Makes it queue `qid` of `controller`. The I/O queues have one share of the pool together.
+    pub(crate) fn activate(&mut self, controller: Arc<Controller>, qid: u16) {
+        if qid != 0 {
+            self.account.join(&controller.buffers_held);
+        }
+        self.state = QueueState::Active;
+        self.controller = Some(controller);
+        self.qid = qid;
     }
 
     /// Notes that a command has come.
@@ -230,7 +245,9 @@ impl Queues {
             requests: Vec::new(),
             first_half: None,
             buffers_held: 0,
-            deferred_reads: None,
+            account: Account::default(),
+            takes_no_data: false,
+            sends_no_data: false,
             grants: Vec::new(),
             counters: Arc::default(),
             had_traffic: false,

@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 use longbus_wire::opcode::nvm;
 use longbus_wire::{Command, Completion};
 
-pub(crate) use self::slot::{Binding, Plan, Slot};
+pub(crate) use self::slot::{BesidePool, Binding, Plan, Slot};
 pub(crate) use self::stage::{Cursor, Phase, Stage, Step, Wait};
 use crate::clock::Clock;
 use crate::handles::{RequestId, small};
@@ -102,12 +102,6 @@ impl Requests {
         self[id].command.opcode == nvm::READ
             && queue.qid != 0
             && !matches!(self[id].plan.step, Step::Handler { .. })
-    }
-
-    /// Whether it is a read whose host is known not to be taking data.
-    #[inline]
-    pub fn must_be_deferred(&self, queue: &Queue, id: RequestId) -> bool {
-        queue.deferred_reads.is_some() && self.is_repeatable(queue, id)
     }
 
     /// Makes a request wait, with a copy of any data that came in its capsule.

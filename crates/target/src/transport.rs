@@ -199,8 +199,8 @@ pub trait Group {
     /// [`Cx::clock`] has moved on: about four times a second, while the group has queues.
     fn tick(&mut self, _cx: &mut Cx<'_>) {}
 
-    /// Requests wait for the pool: [`Cx::set_aside`] the reads that hosts are not taking. This is
-    /// called about every 50 ms for as long as any wait, and at each tick while hundreds wait their turn.
+    /// Requests wait for the pool: [`Cx::set_aside`] the reads that hosts are not taking, and
+    /// [the fetches](Cx::set_aside_fetch) that get no data. It is called about every 50 ms while any wait.
     fn reclaim(&mut self, _cx: &mut Cx<'_>) {}
 
     /// The host aborted a request whose data is being fetched; it will not be executed. If the

@@ -11,6 +11,7 @@ use longbus_block::{Channel, Io};
 use longbus_wire::Status;
 use slab::Slab;
 
+use crate::account::Account;
 use crate::handles::RequestId;
 use crate::model::{Barrier, Gate, Namespace, Need, Rights};
 use crate::queue::{Grant, Queue};
@@ -34,7 +35,13 @@ pub(crate) struct View {
     /// Its channel stored the last write that it was offered at once.
     pub writes_at_once: bool,
     /// Buffers of requests that are in the backend or blocked before it.
-    pub buffers_held: usize,
+    pub account: Account,
+    /// A clone is the right to one transfer beside the pool, which can outlast its binding.
+    pub spare: Arc<()>,
+    /// Operations that the backend has.
+    pub in_flight: usize,
+    /// Blocked requests for which the backend had no room, among some that no longer are.
+    pub refused: Vec<RequestId>,
     /// Requests that are bound to it.
     users: usize,
     /// Requests that wait for the rate limit, oldest first, among some that no longer do.
@@ -186,6 +193,7 @@ impl Views {
         } else {
             Contention::OtherThreads
         };
+        let account = Account::part_of(&namespace.buffers_held);
         self.index.insert(Arc::as_ptr(&namespace).addr(), self.all.vacant_key());
         Ok(self.all.insert(View {
             channel,
@@ -198,7 +206,10 @@ impl Views {
             claims: 0,
             sharers: 0,
             writes_at_once: false,
-            buffers_held: 0,
+            account,
+            spare: Arc::default(),
+            in_flight: 0,
+            refused: Vec::new(),
             users: 0,
             throttled: VecDeque::new(),
             drained: Vec::new(),
@@ -222,11 +233,10 @@ impl Views {
         });
     }
 
-    /// Ends a binding that holds no lock. Whoever waits for it is told last.
+    /// Ends a binding that holds no lock, and no buffers of the view. Whoever waits for it is told last.
     #[inline]
     pub fn unbind(&mut self, binding: Binding) {
-        let view = &mut self.all[binding.view];
-        view.buffers_held -= binding.buffers_in_backend;
+        let view = &self.all[binding.view];
         if binding.is_orphan {
             view.namespace.orphans.fetch_sub(1, Ordering::Release);
         }

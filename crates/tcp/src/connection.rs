@@ -28,6 +28,12 @@ use crate::send::{ATOMIC_UNIT_BYTES, Outbox, SEND_BYTES};
 const LINGER: Duration = Duration::from_secs(2);
 /// More than one command can add to the outbox besides its data: padded headers and digests.
 const HEADER_BYTES_PER_COMMAND: usize = 320;
+/// What the connections that are ready together may receive before any has a second turn.
+const ROUND_BYTES: u64 = 1 << 20;
+/// With less, a turn would be mostly system calls.
+const LEAST_TURN_BYTES: u64 = 64 << 10;
+/// A turn may send this many times as much, since cutting a send short costs more.
+const SEND_FACTOR: u64 = 2;
 
 pub(crate) struct Connection {
     socket: TcpStream,
@@ -132,8 +138,14 @@ impl Connection {
         if let Some(drained) = self.send_ration(cx) {
             return drained;
         }
+        let turn_ends_at = counters.sent_bytes + SEND_FACTOR * turn_bytes(cx);
         while !self.outbox.is_empty() {
-            self.outbox.lock(cx, SEND_BYTES);
+            // The socket still has room, so it is ready again once the others have had their turn.
+            let left = turn_ends_at.saturating_sub(counters.sent_bytes);
+            if left == 0 {
+                return Ok(false);
+            }
+            self.outbox.lock(cx, usize::try_from(left).unwrap_or(SEND_BYTES).min(SEND_BYTES));
             if self.outbox.waits_for_write() {
                 break;
             }
@@ -190,6 +202,12 @@ impl Connection {
         let _ = cx.deregister(&self.socket);
         cx.removed(self.queue);
     }
+}
+
+/// A connection's turn ends after the call that takes it past this many bytes.
+#[inline]
+fn turn_bytes(cx: &Cx<'_>) -> u64 {
+    (ROUND_BYTES / cx.ready_count().max(1) as u64).max(LEAST_TURN_BYTES)
 }
 
 fn is_transient(error: &io::Error) -> bool {

@@ -76,7 +76,9 @@ impl Transport for Created {
     }
 
     fn limits(&self) -> Limits {
-        Limits::new(self.0.queue_depth, self.0.io_queues)
+        let mut limits = Limits::new(self.0.queue_depth, self.0.io_queues);
+        limits.any_memory = true;
+        limits
     }
 
     fn listen(&self, at: SocketAddr, options: &Value) -> io::Result<Box<dyn transport::Listener>> {

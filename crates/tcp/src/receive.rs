@@ -48,6 +48,8 @@ pub(crate) struct Receiver {
     awaited: Option<Awaited>,
     /// The length of the data that was last asked for.
     asked_bytes: usize,
+    /// Some of a transfer's data has come since this was last cleared.
+    pub has_had_data: bool,
 }
 
 /// A PDU with all the data of a transfer, whose header has been checked.
@@ -62,7 +64,8 @@ struct Transfer {
     request: Request,
     /// How much of the data has come.
     received: usize,
-    /// A data digest was wrong. The rest must still be received before the command can fail.
+    /// A data digest was wrong, or it was set aside and found no room again. The rest is received
+    /// and dropped, and the command then fails so that its host retries it.
     damaged: bool,
 }
 
@@ -89,7 +92,8 @@ impl Receiver {
             transfers: Default::default(),
             current: Default::default(),
             awaited: Default::default(),
-            asked_bytes: Default::default(),
+            asked_bytes: 0,
+            has_had_data: false,
         }
     }
 
@@ -138,7 +142,7 @@ impl Receiver {
     #[inline]
     pub fn inflow<'a>(&self, cx: &'a mut Cx<'_>) -> Option<Inflow<'a>> {
         let pdu = self.current.as_ref()?;
-        let transfer = &self.transfers[pdu.ttag];
+        let transfer = Some(&self.transfers[pdu.ttag]).filter(|transfer| !transfer.damaged)?;
         let DataMut::Buffers(buffers) = cx.data_mut(&transfer.request) else { return None };
         let missing = transfer.received..pdu.range.end;
         (!missing.is_empty()).then_some(Inflow { buffers, missing, pdu_bytes: pdu.range.len() })
@@ -150,6 +154,21 @@ impl Receiver {
         self.asked_bytes = cx.data(&request).len();
         outbox.ready_to_transfer(cx.command(&request).cid.get(), ttag, self.asked_bytes);
         self.transfers.insert(Transfer { request, received: 0, damaged: false });
+    }
+
+    /// Whether the host has been asked for data.
+    pub fn expects_data(&self) -> bool {
+        !self.transfers.is_empty()
+    }
+
+    /// Gives back the buffers of the transfers whose data has not begun.
+    pub fn set_aside(&self, cx: &mut Cx<'_>) {
+        let begun = self.current.as_ref().map(|pdu| pdu.ttag).or(self.awaited.map(|pdu| pdu.ttag));
+        for (ttag, transfer) in &self.transfers {
+            if transfer.received == 0 && !transfer.damaged && begun != Some(ttag) {
+                cx.set_aside_fetch(&transfer.request);
+            }
+        }
     }
 
     /// Frees the requests whose data will not come now.
@@ -172,8 +191,8 @@ impl Receiver {
         self.awaited = None;
         if let Some(pdu) = &self.current {
             self.transfers[pdu.ttag].received += direct;
-        }
-        if self.current.is_none() {
+            self.has_had_data |= direct + bytes.len() > 0;
+        } else {
             cx.expect(self.queue, commands_with_data(bytes));
         }
         while self.continue_data(cx, &mut bytes) {
@@ -249,12 +268,13 @@ impl Receiver {
         bytes: &[u8],
         room: usize,
     ) -> Result<usize, Fatal> {
+        self.has_had_data = true;
         let header: &tcp::Transfer = specific(bytes)?;
         let ttag = usize::from(header.ttag.get());
         if self.transfers.is_empty() {
             return Err(Fatal::Sequence);
         }
-        let transfer = self.transfers.get(ttag).ok_or(Fatal::InvalidField(10))?;
+        let transfer = self.transfers.get_mut(ttag).ok_or(Fatal::InvalidField(10))?;
         if cx.command(&transfer.request).cid != header.cccid {
             return Err(Fatal::InvalidField(8));
         }
@@ -265,7 +285,7 @@ impl Receiver {
             return Err(Fatal::LimitExceeded);
         }
         let start = header.offset.get() as usize;
-        let total = cx.data(&transfer.request).len();
+        let total = cx.data_len(&transfer.request);
         let range = start..start.saturating_add(shape.data_bytes as usize);
         if range.end > total {
             return Err(Fatal::OutOfRange);
@@ -277,12 +297,14 @@ impl Receiver {
         if common.flags & flag::LAST != 0 && range.end < total {
             return Err(Fatal::InvalidField(1));
         }
+        transfer.damaged = transfer.damaged || !cx.resume_fetch(&transfer.request);
+        let is_whole = range.len() == total && !transfer.damaged;
         match Body::split(bytes, shape) {
-            Some(body) if range.len() == total && body.is_intact() => {
+            Some(body) if is_whole && body.is_intact() => {
                 cx.fetched_from(self.transfers.remove(ttag).request, body.data);
                 Ok(common.plen.get() as usize)
             }
-            None if range.len() == total && common.plen.get() as usize <= room => {
+            None if is_whole && common.plen.get() as usize <= room => {
                 let data_offset = shape.data_offset;
                 let pdu_bytes = common.plen.get() as usize;
                 self.awaited = Some(Awaited { ttag, data_offset, pdu_bytes });
@@ -302,20 +324,22 @@ impl Receiver {
         let Some(DataPdu { ttag, range }) = &self.current else { return true };
         let transfer = &mut self.transfers[*ttag];
         let (data, rest) = bytes.split_at(bytes.len().min(range.end - transfer.received));
-        cx.data_mut(&transfer.request).write_at(transfer.received, data);
+        if !transfer.damaged {
+            cx.data_mut(&transfer.request).write_at(transfer.received, data);
+        }
         transfer.received += data.len();
         *bytes = rest;
         if transfer.received < range.end {
             return false;
         }
-        let filled = cx.data(&transfer.request);
         if self.framing.is_some_and(Framing::data_digest) {
             let Some((received, rest)) = bytes.split_first_chunk() else { return false };
-            transfer.damaged |= !matches!(filled, Data::Buffers(buffers)
-                if tcp::digest_pieces(buffers.slices(range.clone())) == *received);
+            transfer.damaged = transfer.damaged
+                || !matches!(cx.data(&transfer.request), Data::Buffers(buffers)
+                    if tcp::digest_pieces(buffers.slices(range.clone())) == *received);
             *bytes = rest;
         }
-        if transfer.received == filled.len() {
+        if transfer.received == cx.data_len(&transfer.request) {
             match self.transfers.remove(*ttag) {
                 Transfer { request, damaged: false, .. } => cx.fetched(request),
                 Transfer { request, .. } => cx.fail(request, Status::TRANSIENT_TRANSPORT_ERROR),

@@ -169,13 +169,12 @@ pub fn a_stalled_host_starves_nobody<F: Fabric>(fabric: impl Fn() -> F) {
 }
 
 pub fn a_stalled_transfer_gives_up_the_last_buffers<F: Fabric>(fabric: impl Fn() -> F) {
-    let (mut rig, stalled, _) = held_in(fabric(), Fetching);
+    let (mut rig, _, _) = held_in(fabric(), Fetching);
     let other = rig.host();
     let write = rig.start_write(other.io, 0, &vec![2; LEN]);
-    rig.advance(Duration::from_secs(4));
-    assert!(!rig.is_answered(write));
-    rig.advance(Duration::from_secs(4));
-    rig.await_close(stalled.io);
+    // A transport sets the stalled one aside, or else the core closes its queue.
+    rig.advance(Duration::from_secs(8));
+    assert!(rig.is_answered(write));
     rig.wait(write).ok();
 }
 

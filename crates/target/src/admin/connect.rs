@@ -10,7 +10,6 @@ use longbus_wire::{Status, text};
 
 use super::{Admin, Reply};
 use crate::model::{Controller, lock};
-use crate::queue::QueueState;
 
 /// How long a Connect waits for an earlier queue with its identifier to go: the host may have
 /// closed that one just before, on another thread.
@@ -73,9 +72,7 @@ impl Admin<'_> {
     fn activate(&mut self, connect: &Connect, controller: Arc<Controller>) -> Reply {
         let result = u64::from(controller.id) | self.demand_authentication(&controller);
         let queue = &mut *self.queue;
-        queue.state = QueueState::Active;
-        queue.controller = Some(controller);
-        queue.qid = connect.qid.get();
+        queue.activate(controller, connect.qid.get());
         queue.depth = connect.sqsize.get() + 1;
         queue.flow_control = connect.cattr & Connect::DISABLE_FLOW_CONTROL == 0;
         queue.head = 1;

@@ -279,6 +279,7 @@ impl<'a> Draft<'a> {
             info,
             orphans: 0.into(),
             locks: Default::default(),
+            buffers_held: Arc::default(),
             reservations: keeper,
             counters: lineage.counters.clone(),
             throttle,

@@ -40,6 +40,9 @@ impl Core {
         let slot = &mut self.requests[id];
         self.locks.unlock_all(&mut self.views, slot);
         if let Some(binding) = slot.binding.take() {
+            if binding.buffers_in_backend > 0 {
+                self.admission.discharge_disk(&mut self.views, &binding);
+            }
             self.views.unbind(binding);
         }
     }
@@ -168,6 +171,7 @@ impl Core {
             self.close(queue, Some(&reason));
             return true;
         }
+        self.admission.charge_host(slot, &mut self.queues[queue]);
         let lease = slot.memory.lease.as_ref().expect("the caller has looked");
         let mut done = 0;
         for piece in slot.memory.data.slices_mut(0..lease.len()) {
@@ -261,6 +265,7 @@ impl Core {
         if self.views.all_open() {
             return;
         }
+        self.send_back_late_fetches();
         let due: Vec<_> = self.queues.iter().flat_map(|queue| self.held_too_long(queue)).collect();
         for id in due {
             if self.requests.waits(id, Wait::Disk) {
@@ -270,6 +275,18 @@ impl Core {
                     self.requests[id].completion.set_retry_delay(1);
                 }
             }
+        }
+    }
+
+    /// A host that is slow to send a write's data must not keep the namespace from draining.
+    fn send_back_late_fetches(&mut self) {
+        let late = self.requests.iter().filter(|(_, slot)| {
+            slot.stage == Stage::Fetching
+                && slot.view().is_some_and(|key| self.views[key].gate == Gate::Closed)
+                && self.clock.has_passed(slot.since, Duration::ZERO)
+        });
+        for id in late.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.cancel(id, Status::INTERNAL_PATH_ERROR);
         }
     }
 

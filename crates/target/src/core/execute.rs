@@ -72,7 +72,7 @@ impl Core {
         // Reads that were set aside run again only once the host has taken all others.
         let is_wanted = slot.plan.step.is(OpKind::Read)
             && slot.memory.leases != Leases::Never
-            && !self.requests.must_be_deferred(self.queue_of(id), id);
+            && !self.queue_of(id).takes_no_data;
         if !is_wanted || !self.lend(id, Access::Read) {
             return false;
         }
@@ -138,6 +138,10 @@ impl Core {
             self.warnings.warn(format_args!("a {kind:?} completed as another; {REMEDY}"));
             completion.op.kind = kind;
             completion.result = Err(Error::INVALID);
+        }
+        if let Some(view) = self.requests[id].view().map(|key| &mut self.views[key]) {
+            view.in_flight -= 1;
+            self.blocked.extend(view.refused.drain(..));
         }
         let result = self.end_op(id, completion);
         if self.queue_of(id).is_open() {
@@ -206,13 +210,22 @@ impl Core {
             return Some(completion);
         }
         let counted = &mut slot.binding.as_mut()?.buffers_in_backend;
-        view.buffers_held += slot.memory.buffers_held - *counted;
+        self.admission.charge_disk(view, slot.memory.buffers_held - *counted);
         *counted = slot.memory.buffers_held;
         if let Submitted::Full(op) = submitted {
             slot.take_back(op);
-            self.block(id);
+            if !may_start || view.in_flight == 0 {
+                self.block(id);
+                return None;
+            }
+            slot.stage = Stage::Blocked;
+            if view.refused.is_empty() {
+                self.full_views.push(key);
+            }
+            view.refused.push(id);
             return None;
         }
+        view.in_flight += 1;
         let changing = if changes { range.clone() } else { 0..0 };
         slot.stage = Stage::Executing { changing, submitted: Some((kind, len)) };
         slot.started = true;

@@ -10,7 +10,6 @@ use longbus_wire::{Command, Completion, Direction, Status};
 
 use super::{Action, Core};
 use crate::admin::check_untrusted;
-use crate::admission::Holders;
 use crate::handles::{Answer, QueueId, Request, RequestId};
 use crate::model::{Gate, Need, Outcome};
 use crate::nvm::Intent;
@@ -107,7 +106,7 @@ impl Core {
             && queue.authentication.trusted
             && queue.qid != 0
             && queue.first_half.is_none()
-            && queue.deferred_reads.is_none();
+            && !queue.takes_no_data;
         if !is_usual {
             return None;
         }
@@ -230,8 +229,7 @@ impl Core {
     /// Gives the request its buffers and goes on with it, now or when its turn comes.
     #[inline]
     fn find_buffers(&mut self, id: RequestId, in_capsule: &[u8]) {
-        let Self { requests, queues, views, .. } = self;
-        if self.admission.admit(&mut Holders { requests, queues, views }, id, in_capsule) {
+        if self.with_holders(|admission, holders| admission.admit(holders, id, in_capsule)) {
             self.buffered(id, in_capsule);
         }
     }
@@ -244,9 +242,33 @@ impl Core {
         } else if slot.direction() == Direction::HostToController {
             slot.stage = Stage::Fetching;
             slot.since = self.clock.now();
+            self.admission.charge_host(slot, &mut self.queues[slot.queue]);
             return self.actions.push_back((slot.queue, Action::Fetch(id)));
         }
         self.execute(id);
+    }
+
+    /// Takes the buffers from a fetch that has had no data.
+    pub fn set_aside_fetch(&mut self, id: RequestId) {
+        let slot = &mut self.requests[id];
+        assert!(slot.stage == Stage::Fetching, "no data was asked for");
+        self.queues[slot.queue].sends_no_data = true;
+        self.admission.release(slot, &mut self.queues);
+    }
+
+    /// The data of a fetch has begun to come. Returns whether there is room for it.
+    #[inline]
+    pub fn resume_fetch(&mut self, id: RequestId) -> bool {
+        let slot = &mut self.requests[id];
+        if !slot.is_set_aside() {
+            return true;
+        }
+        let queue = &mut self.queues[slot.queue];
+        queue.sends_no_data = false;
+        self.admission.wake_host(queue);
+        let has_room = self.admission.take_again(slot, queue, &self.views);
+        self.admission.charge_host(slot, queue);
+        has_room
     }
 
     /// The transport has the host's data: in `bytes`, or else in the request's memory.
@@ -257,6 +279,7 @@ impl Core {
         }
         let slot = &mut self.requests[id];
         slot.stage = Stage::Received;
+        self.admission.discharge_host(slot, &mut self.queues[slot.queue]);
         // Data that went into a lease is on the disk already, so it is too late to fail.
         if let Some(lease) = &slot.memory.lease {
             bytes.inspect(|bytes| lease.write_at(0, bytes));

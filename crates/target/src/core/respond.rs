@@ -1,5 +1,6 @@
 //! The end of a request: answered, aborted or set aside, and freed.
 
+use std::mem;
 use std::sync::atomic::Ordering;
 
 use longbus_block::LeaseEnd;
@@ -33,6 +34,9 @@ impl Core {
         }
         if outcome.is_err() || !has_data {
             self.release_memory(id);
+        } else {
+            let slot = &mut self.requests[id];
+            self.admission.charge_host(slot, &mut self.queues[slot.queue]);
         }
     }
 
@@ -92,16 +96,9 @@ impl Core {
 
     #[inline]
     fn release_memory(&mut self, id: RequestId) {
-        let was_only_lent = {
-            let memory = &self.requests[id].memory;
-            memory.lease.is_some() && memory.buffers_held == 0
-        };
         // Nothing is stored when a lease is abandoned, so nothing can have failed.
         let _ = self.end_lease(id, LeaseEnd::Abandon);
-        // Those who wait for buffers gain nothing by a lease, and need not be looked through.
-        if !was_only_lent {
-            self.admission.release(&mut self.requests[id], &mut self.queues);
-        }
+        self.admission.release(&mut self.requests[id], &mut self.queues);
     }
 
     /// Ends a request with `status` if none of it has reached the backend. One that its transport
@@ -125,7 +122,7 @@ impl Core {
 
     /// Takes the data from reads whose host is not taking it.
     pub fn set_aside(&mut self, queue: QueueId, reads: impl Iterator<Item = RequestId>) {
-        self.queues[queue].deferred_reads.get_or_insert_default();
+        self.queues[queue].takes_no_data = true;
         for id in reads {
             assert!(self.requests.is(id, &Stage::Responding));
             assert!(self.requests.is_repeatable(self.queue_of(id), id));
@@ -136,8 +133,9 @@ impl Core {
 
     /// Runs the reads that were set aside again.
     pub fn repeat(&mut self, queue: QueueId, reads: impl Iterator<Item = RequestId>) {
-        let deferred = self.queues[queue].deferred_reads.take().unwrap_or_default();
-        let backlog = self.admission.backlog();
+        self.queues[queue].takes_no_data = false;
+        // They have had their turn once, and go before those that came later.
+        let later = mem::take(&mut self.queues[queue].account.waiting);
         for id in reads {
             if !self.queues[queue].is_open() {
                 self.free(id);
@@ -156,7 +154,10 @@ impl Core {
                 Err(status) => self.complete(id, Err(status)),
             }
         }
-        self.admission.readmit(self.admission.backlog() - backlog, deferred);
+        if self.queues.find(queue).is_some() {
+            self.queues[queue].account.waiting.extend(later);
+            self.admission.wake_host(&mut self.queues[queue]);
+        }
     }
 
     #[inline]

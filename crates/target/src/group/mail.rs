@@ -46,7 +46,10 @@ impl PollGroup {
             }
             Message::Resume(request, outcome) => core.resume(request, outcome),
             Message::Handled(request, data, result) => core.handled(request, data, result),
-            Message::Retry => core.retry_blocked(),
+            Message::Retry => {
+                core.unblock_refused();
+                core.retry_blocked();
+            }
             Message::Reclaim => {
                 if core.admission.start_reclaiming(core.clock.instant_ns()) {
                     self.each_member(|group, cx| group.reclaim(cx));

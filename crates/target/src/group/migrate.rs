@@ -21,7 +21,7 @@ use crate::handover::format::{self, FirstHalf, Place};
 use crate::handover::malformed;
 use crate::model::Controller;
 use crate::payload::{Leases, Payload};
-use crate::queue::{Authentication, Queue, QueueState};
+use crate::queue::{Authentication, Queue};
 use crate::request::{Requests, Slot, Stage, Wait};
 use crate::transport::{Cx, Leaving, Moved};
 
@@ -120,6 +120,7 @@ fn save_request(
         len: memory.len,
         lend_reads: memory.leases != Leases::Never,
         lend_writes: false,
+        set_aside: slot.is_set_aside(),
         data: ByteBuf::from(data),
         partner,
         failure: slot.failure.map(|status| status.code().to_be_bytes().into()),
@@ -155,8 +156,7 @@ fn restore_queue(
         if controller.state().queues.insert(saved.qid, queue.as_joined(core.index)).is_some() {
             return Err(malformed("a controller has two queues with one identifier"));
         }
-        queue.state = QueueState::Active;
-        queue.controller = Some(controller);
+        queue.activate(controller, saved.qid);
     }
     let restore = |one| restore_request(core, id, one);
     let ids = saved.requests.iter().map(restore).collect::<io::Result<Vec<_>>>()?;
@@ -191,11 +191,13 @@ fn restore_request(
     slot.since = core.clock.ago(saved.age);
     slot.arrived_ns = saved.latency_ns.map(|ns| core.clock.instant_ns().saturating_sub(ns));
     match place {
+        Place::Fetching if saved.set_aside && data.is_empty() => slot.stage = Stage::Fetching,
         Place::Fetching => {
             if !core.admission.take(slot, &mut core.queues[queue]) {
                 return Err(io::Error::other("hosts' transfers fill the pool; try again"));
             }
             slot.memory.data.write_at(0, data);
+            core.admission.charge_host(slot, &mut core.queues[queue]);
             slot.stage = Stage::Fetching;
         }
         Place::Event => slot.stage = Stage::AwaitingEvent,

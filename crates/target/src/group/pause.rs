@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::PollGroup;
 use super::migrate::start_restored;
 use super::order::{HandoverStep, Mail, Order};
+use crate::admission::Admission;
 use crate::model::Barrier;
 
 /// How often a paused group looks again while somebody waits for it.
@@ -106,7 +107,7 @@ impl PollGroup {
 
     fn end_pause(&mut self) {
         self.core.paused = false;
-        self.core.admission.look_again();
+        self.core.with_holders(Admission::look_again);
         mem::take(&mut self.pause).postponed.into_iter().for_each(|mail| self.handle_mail(mail));
     }
 }

@@ -151,6 +151,9 @@ pub(crate) struct Request {
     pub len: u32,
     pub lend_reads: bool,
     pub lend_writes: bool,
+    /// It is being fetched, and has given its buffers back until its data comes.
+    #[serde(default)]
+    pub set_aside: bool,
     /// As much of the host's data as has come.
     pub data: ByteBuf,
     /// The place of the other half of its fused pair.

@@ -31,6 +31,8 @@ pub(crate) struct Namespace {
     /// send them again and go on, so no other change may start until they have landed.
     pub orphans: AtomicUsize,
     pub locks: DiskLocks,
+    /// The pool's buffers that wait for the disk.
+    pub buffers_held: Arc<AtomicUsize>,
     /// `None` if it offers none.
     pub reservations: Option<Arc<Keeper>>,
     /// Those of its lineage.

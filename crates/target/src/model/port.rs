@@ -16,12 +16,15 @@ pub struct Limits {
     pub queue_depth: u16,
     /// The most I/O queues of a controller.
     pub io_queues: u16,
+    /// The transport can move data in any memory, not only the pool's. Its commands to healthy disks
+    /// then run even when stalled disks hold the whole pool. False by default.
+    pub any_memory: bool,
 }
 
 impl Limits {
     /// Raises values below what NVMe requires: two entries, and one queue.
     pub fn new(queue_depth: u16, io_queues: u16) -> Self {
-        Self { queue_depth: queue_depth.max(2), io_queues: io_queues.max(1) }
+        Self { queue_depth: queue_depth.max(2), io_queues: io_queues.max(1), any_memory: false }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What is known of one request.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use longbus_block::{Op, OpKind};
@@ -65,8 +66,20 @@ pub(crate) struct Memory {
     /// One buffer for what passes to or from the disk without being the host's data as it is.
     pub scratch: Buffers,
     pub lease: Option<Lease>,
-    /// How many of the pool's buffers it has, wherever they are now.
+    /// How many buffers it has, wherever they are now.
     pub buffers_held: usize,
+    /// They count against its host.
+    pub waits_for_host: bool,
+    /// They are a mapping of its own, not the pool's.
+    pub beside_pool: Option<BesidePool>,
+}
+
+/// Why a request may have memory beside the pool.
+pub(crate) enum BesidePool {
+    /// It is a write that was set aside, and whose data has come.
+    Overflow,
+    /// It has its view's spare transfer.
+    Spare { _right: Arc<()> },
 }
 
 /// A request's hold on a namespace, which stays open for it.
@@ -128,6 +141,14 @@ impl Slot {
     /// Sorts requests as they came. Those that are in the counters already go last.
     pub fn order(&self) -> (u64, usize) {
         (self.arrived_ns.unwrap_or(u64::MAX), self.position)
+    }
+
+    /// Whether it is a fetch that has given its buffers back.
+    #[inline]
+    pub fn is_set_aside(&self) -> bool {
+        self.memory.buffers_held == 0
+            && self.stage == Stage::Fetching
+            && self.memory.lease.is_none()
     }
 
     /// Why it is parked, if it is.

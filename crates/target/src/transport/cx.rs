@@ -188,6 +188,12 @@ impl Cx<'_> {
             .map(|(protection, bytes)| (protection, protection.tags_of(&slot.command), bytes))
     }
 
+    /// The length of a request's data, even while it is set aside.
+    #[inline]
+    pub fn data_len(&self, request: &Request) -> usize {
+        self.core.requests[request.id].memory.len as usize
+    }
+
     /// What to send for a response, or what was filled so far in a fetch.
     #[inline]
     pub fn data(&self, request: &Request) -> Data<'_> {
@@ -233,6 +239,26 @@ impl Cx<'_> {
     /// Says that the host has caught up. `reads`, which were set aside, run and are answered again.
     pub fn repeat(&mut self, queue: QueueId, reads: Vec<Request>) {
         self.core.repeat(self.queue(queue).id, reads.into_iter().map(|read| read.id));
+    }
+
+    /// Says that a host sends no data, so that its queue gets no buffers until it does. The fetch,
+    /// which must have had none, loses its own until [`resume_fetch`](Self::resume_fetch). That may
+    /// give it memory that is not the pool's.
+    pub fn set_aside_fetch(&mut self, request: &Request) {
+        self.core.set_aside_fetch(request.id);
+    }
+
+    /// Says that the data of a fetch has begun to come. Returns false if the fetch was set aside and
+    /// there is no room for it now. Its data must then be dropped, and it must [`fail`](Self::fail).
+    #[inline]
+    pub fn resume_fetch(&mut self, request: &Request) -> bool {
+        self.core.resume_fetch(request.id)
+    }
+
+    /// How many descriptors are ready in this turn. The more there are, the less each should get.
+    #[inline]
+    pub fn ready_count(&self) -> usize {
+        self.core.ready
     }
 
     /// Where to put what is fetched.

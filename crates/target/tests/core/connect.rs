@@ -167,7 +167,7 @@ fn a_peer_that_has_not_connected_holds_no_transfer() {
 }
 
 #[test]
-fn a_stalled_admin_queue_holds_one_transfer_whatever_namespaces_it_names() {
+fn a_stalled_admin_queue_holds_one_share_whatever_namespaces_it_names() {
     let mut rig = Rig::with(Tcp::default(), |it| it.pool_bytes = 1 << 20);
     let admin = rig.host().admin;
     rig.stall(admin, true);
@@ -176,7 +176,7 @@ fn a_stalled_admin_queue_holds_one_transfer_whatever_namespaces_it_names() {
         rig.submit(admin, command, Data::Out(vec![0; 128 << 10]));
     }
     rig.until(|rig| rig.total(|group| group.requests) == 29);
-    assert_eq!(rig.total(|group| group.buffers_held), 4);
+    assert_eq!(rig.total(|group| group.buffers_held), 32 / 4);
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod fused;
 mod handlers;
 mod handover;
 mod identify;
+mod isolation;
 mod logs;
 mod protection;
 mod race;

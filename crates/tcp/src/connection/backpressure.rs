@@ -1,4 +1,6 @@
-//! A host that has stopped reading gives its buffers to those that wait for some.
+//! A host that has stopped taking or sending data gives its buffers to those that wait for some.
+
+use std::mem;
 
 use longbus_target::transport::{Cx, Request};
 
@@ -12,6 +14,8 @@ const MOST_DOUBLINGS: u8 = 5;
 pub(super) struct Backpressure {
     /// The checks that have found the socket full since it last had room.
     full_checks: u8,
+    /// The last check found data asked for, and none come since the one before.
+    was_silent: bool,
     /// How often the host has caught up. Each time doubles the timeout, since a host that is only
     /// slow makes the disk read again all that is set aside.
     recoveries: u8,
@@ -28,9 +32,22 @@ impl Backpressure {
 }
 
 impl Connection {
-    /// Checks whether the socket has stayed full, and if so sets the reads aside.
     pub fn reclaim(&mut self, cx: &mut Cx<'_>) {
-        let Backpressure { full_checks, recoveries, aside } = &mut self.backpressure;
+        self.reclaim_writes(cx);
+        self.reclaim_reads(cx);
+    }
+
+    /// Checks whether the host has left its R2Ts unanswered, and if so sets those writes aside.
+    fn reclaim_writes(&mut self, cx: &mut Cx<'_>) {
+        let is_silent = !mem::take(&mut self.receiver.has_had_data) && self.receiver.expects_data();
+        if mem::replace(&mut self.backpressure.was_silent, is_silent) && is_silent {
+            self.receiver.set_aside(cx);
+        }
+    }
+
+    /// Checks whether the socket has stayed full, and if so sets the reads aside.
+    fn reclaim_reads(&mut self, cx: &mut Cx<'_>) {
+        let Backpressure { full_checks, recoveries, aside, .. } = &mut self.backpressure;
         *full_checks = full_checks.saturating_add(self.blocked.into());
         if *full_checks <= 1 << *recoveries || self.closed_at.is_some() {
             return;

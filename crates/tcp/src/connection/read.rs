@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use longbus_target::transport::{Cx, QueueState};
 use rustix::io::ioctl_fionread;
 
-use super::{Connection, is_transient};
+use super::{Connection, is_transient, turn_bytes};
 use crate::group::Counters;
 use crate::receive::{Awaited, Ending, Inflow};
 
@@ -82,6 +82,7 @@ impl Connection {
         // The start of `buffer` holds this much of an unfinished PDU.
         let mut kept = self.receiver.carried().len();
         buffer[..kept].copy_from_slice(self.receiver.carried());
+        let turn_ends_at = counters.received_bytes + turn_bytes(cx);
         for rounds_left in (0..RECEIVES_PER_TURN).rev() {
             let (direct, filled, more) = if let Some(inflow) = self.receiver.inflow(cx) {
                 let end = read_limit(buffer, 0, inflow.pdu_bytes);
@@ -102,7 +103,10 @@ impl Connection {
             let room = if more { buffer.len() } else { 0 };
             let rest =
                 self.receiver.consume(cx, &mut self.outbox, direct, &buffer[..filled], room)?;
-            if !more {
+            // In the middle of a large PDU, it is cheaper to finish that.
+            let has_had_turn =
+                counters.received_bytes >= turn_ends_at && rest.len() <= LARGE_PDU_BYTES / 2;
+            if !more || has_had_turn {
                 self.receiver.carry(rest);
                 break;
             }

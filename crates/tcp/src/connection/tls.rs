@@ -5,7 +5,7 @@ use std::io;
 use longbus_target::transport::Cx;
 
 use super::read::{RECEIVES_PER_TURN, Stop};
-use super::{Connection, is_transient};
+use super::{Connection, is_transient, turn_bytes};
 use crate::group::Counters;
 
 impl Connection {
@@ -17,6 +17,7 @@ impl Connection {
         counters: &mut Counters,
     ) -> Result<(), Stop> {
         let Some(session) = &mut self.tls else { return Ok(()) };
+        let turn_ends_at = counters.received_bytes + turn_bytes(cx);
         for _ in 0..RECEIVES_PER_TURN {
             let (carried, rest) = buffer.split_at_mut(self.receiver.carried().len());
             carried.copy_from_slice(self.receiver.carried());
@@ -33,7 +34,7 @@ impl Connection {
             if received.closed {
                 return Err(Stop::Lost(None));
             }
-            if !received.more {
+            if !received.more || counters.received_bytes >= turn_ends_at {
                 break;
             }
         }
@@ -48,13 +49,17 @@ impl Connection {
         counters: &mut Counters,
     ) -> io::Result<bool> {
         let Self { tls: Some(session), socket, outbox, .. } = self else { return Ok(true) };
+        let turn_ends_at = counters.sent_bytes + turn_bytes(cx);
         counters.sends += session.send(socket, |record| {
+            if counters.sent_bytes >= turn_ends_at {
+                return 0;
+            }
             outbox.lock(cx, record.len());
             let len = outbox.copy(cx, record);
             outbox.unlock(cx, len);
             counters.sent_bytes += len as u64;
             len
         })?;
-        Ok(!session.has_unsent())
+        Ok(!session.has_unsent() && (outbox.is_empty() || outbox.waits_for_write()))
     }
 }

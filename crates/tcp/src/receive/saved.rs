@@ -38,7 +38,8 @@ impl Receiver {
             let current = self.current.as_ref().filter(|pdu| pdu.ttag == ttag);
             let current = current.map(|pdu| pdu.range.clone());
             let ttag = u16::try_from(ttag).expect("a queue is not that deep");
-            (SavedTransfer { ttag, received, damaged, current }, (request.id(), received))
+            let kept = if damaged { 0 } else { received };
+            (SavedTransfer { ttag, received, damaged, current }, (request.id(), kept))
         };
         let (transfers, fetching) = self.transfers.iter().map(save).unzip();
         let negotiated = self.framing.map(|framing| (framing.digests(), framing.peer_pda()));
@@ -61,7 +62,8 @@ impl Receiver {
         for (one, request) in saved.transfers.into_iter().zip(fetching) {
             let SavedTransfer { ttag, received, damaged, current } = one;
             let pdu = current.clone().unwrap_or(received..received);
-            if !(pdu.start..=pdu.end).contains(&received) || pdu.end > cx.data(&request).len() {
+            let room = if damaged { cx.data_len(&request) } else { cx.data(&request).len() };
+            if !(pdu.start..=pdu.end).contains(&received) || pdu.end > room {
                 return Err(broken());
             }
             if let Some(range) = current {

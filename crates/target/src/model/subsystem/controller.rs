@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use longbus_wire::fabrics::{cc, csts};
@@ -33,6 +33,8 @@ pub struct Controller {
     pub(crate) host_key: u64,
     /// Some queue had a command since the keep-alive timer last looked.
     pub(crate) had_traffic: AtomicBool,
+    /// The pool's buffers that wait for the host, on its I/O queues.
+    pub(crate) buffers_held: Arc<AtomicUsize>,
     /// The host turned the volatile write cache off.
     pub(crate) write_through: AtomicBool,
     pub(crate) state: Mutex<State>,
@@ -144,6 +146,7 @@ impl Controller {
             host_nqn,
             host_id,
             host_key,
+            buffers_held: Arc::default(),
             had_traffic: Default::default(),
             write_through: Default::default(),
             state: Default::default(),
