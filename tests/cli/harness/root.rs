@@ -28,7 +28,11 @@ pub struct Volume {
 
 impl Volume {
     pub fn new(folder: &Path, name: &'static str) -> Self {
-        system(folder, &format!("mkfs.ext4 -q {name}.ext4 32M"));
+        Self::of_size(folder, name, "32M")
+    }
+
+    pub fn of_size(folder: &Path, name: &'static str, size: &str) -> Self {
+        system(folder, &format!("mkfs.ext4 -q {name}.ext4 {size}"));
         system(folder, &format!("mkdir {name}"));
         let volume = Self { folder: folder.to_owned(), name };
         volume.mount();

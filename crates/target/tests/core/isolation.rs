@@ -224,8 +224,12 @@ fn mix_troubles(seed: u64) {
     };
     add_disks(&rig.target);
     let healthy = rig.host();
-    let others: Vec<_> =
-        (1..=20).map(|number| rig.host_as(Identity::numbered(number)).io).collect();
+    // With three connections each, their queues alternate between the poll groups.
+    let connect = |number| {
+        let host = rig.host_as(Identity::numbered(number));
+        rig.io_queue(host.identity, 2)
+    };
+    let others: Vec<_> = (1..=20).map(connect).collect();
     let mut tickets: Vec<Ticket> = Vec::new();
     for round in 0..16 {
         for _ in 0..12 {
@@ -249,8 +253,11 @@ fn mix_troubles(seed: u64) {
             0 => some.iter().for_each(|disk| disk.resume()),
             1 => {
                 let same = rig.disk.clone();
-                rig.control(|target| target.change_namespace(NQN, 1, same, &Default::default()))
-                    .unwrap();
+                let change =
+                    rig.start(|target| target.change_namespace(NQN, 1, same, &Default::default()));
+                // It waits a second for silent hosts.
+                (0..4).for_each(|_| rig.advance(Duration::from_secs(1)));
+                rig.join(change).unwrap();
             }
             2 => {
                 // An upgrade waits for every disk.

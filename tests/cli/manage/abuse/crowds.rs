@@ -3,16 +3,17 @@
 use std::io::Read;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
+use std::{iter, mem};
 
 use crate::harness::Folder;
-use longbus_host::wire::Address;
-use longbus_host::wire::opcode::nvm;
-use longbus_host::{Controller, Data, Namespace, Options, Queue};
+use longbus_host::wire::opcode::{admin, nvm};
+use longbus_host::wire::{Address, Command, Status};
+use longbus_host::{Controller, Data, Namespace, Options, Payload, Queue};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 
 use super::{eventually, scaled};
-use crate::harness::NQN;
+use crate::harness::{NQN, Server, Volume};
 use crate::manage::hosts::{TIMEOUT, addresses, resize, serve_file};
 use crate::manage::toml;
 
@@ -122,6 +123,12 @@ fn latencies(queue: &mut Queue, disk: &Namespace, len: usize, count: usize) -> [
     [times[count / 2], times[count - 1]]
 }
 
+fn awaiting_buffers(server: &Server) -> u64 {
+    let stats = server.call("nvmf_get_stats", json!({}));
+    let groups = stats["poll_groups"].as_array().unwrap().iter();
+    groups.map(|one| one["pending_bdev_io"].as_u64().unwrap()).sum()
+}
+
 #[test]
 fn peers_that_are_silent_or_never_read_hold_nobody_up() {
     allow_many_descriptors();
@@ -149,11 +156,7 @@ fn peers_that_are_silent_or_never_read_hold_nobody_up() {
         }
         queue.send().unwrap();
     }
-    eventually(|| {
-        let stats = server.call("nvmf_get_stats", json!({}));
-        let groups = stats["poll_groups"].as_array().unwrap().iter();
-        groups.map(|one| one["pending_bdev_io"].as_u64().unwrap()).sum::<u64>() > 25 * crowd
-    });
+    eventually(|| awaiting_buffers(&server) > 25 * crowd);
     let large = latencies(&mut queue, &disk, 1 << 20, 5);
     let small = latencies(&mut queue, &disk, 4096, 500);
     quiet_host(at).unwrap();
@@ -162,4 +165,116 @@ fn peers_that_are_silent_or_never_read_hold_nobody_up() {
          Beside {crowd} silent and {crowd} deaf peers: {small:.1?}, {large:.1?}",
         alone[0], alone[1]
     );
+}
+
+/// Fills a queue with writes. The host sends the data that it is asked for only when it is polled.
+fn start_writes(queue: &mut Queue, disk: &Namespace, data: &Payload, len: usize) {
+    for at in 0..queue.room() {
+        let block = (at * len) as u64 / 512 % disk.block_count;
+        let write = disk.command(nvm::WRITE, block, len).unwrap();
+        queue.submit(write, Data::Shared(data.clone()), 0).unwrap();
+    }
+    queue.send().unwrap();
+}
+
+#[test]
+fn hosts_that_start_writes_and_send_no_data_hold_nobody_up() {
+    allow_many_descriptors();
+    // One transfer for each of the 300 is more than the pool holds.
+    for (hosts, queues) in [(1, 48), (300, 1)] {
+        let folder = Folder::new();
+        resize(&folder.join("one.img"), 1 << 20);
+        let settings = "target.pool_size = '256M'\ntarget.stall_timeout_ms = 600000\n";
+        let server = serve_file(&folder, &format!("{settings}{}", toml(&["one.img"])));
+        let at = &addresses(&server, NQN)[0];
+        let mut controller = server.connect();
+        let disk = controller.namespace(1).unwrap();
+        let mut queue = controller.io_queue(8).unwrap();
+        let alone = latencies(&mut queue, &disk, 128 << 10, 50);
+
+        let mut silent: Vec<_> = (0..hosts).map(|_| quiet_host(at).unwrap()).collect();
+        let open = |host: &mut Controller| -> Vec<_> {
+            (0..queues).map(|_| host.io_queue(32).unwrap()).collect()
+        };
+        let mut open: Vec<_> = silent.iter_mut().flat_map(open).collect();
+        let data = Payload::new(&vec![1; 1 << 20]);
+        open.iter_mut().for_each(|queue| start_writes(queue, &disk, &data, 1 << 20));
+        eventually(|| awaiting_buffers(&server) > 25 * hosts * queues);
+        let beside = latencies(&mut queue, &disk, 128 << 10, 50);
+        assert!(!server.log().contains("dropped"), "{}", server.log());
+        println!(
+            "A write and a read of 128 KiB, median and longest. Alone: {alone:.1?}. \
+             Beside {hosts} hosts with {queues} silent queues each: {beside:.1?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_frozen_file_system_holds_up_no_other_disk_and_no_connect() {
+    allow_many_descriptors();
+    let short = vec![(24, 2, 32, 4096), (3, 4, 32, 128 << 10)];
+    let long = vec![(24, 8, 128, 4096), (3, 16, 128, 128 << 10), (300, 1, 4, 1 << 20)];
+    let settings = scaled("target.pool_size = '16M'\n", "target.pool_size = '256M'\n");
+    for (disks, queues, depth, len) in scaled(short, long) {
+        let folder = Folder::new();
+        let folder = &*folder;
+        let volume = Volume::of_size(folder, "mount", "512M");
+        let mut files = vec!["healthy.img".to_owned()];
+        files.extend((0..disks).map(|number| format!("mount/{number}.img")));
+        files.iter().for_each(|file| resize(&folder.join(file), 1 << 20));
+        let files: Vec<_> = files.iter().map(String::as_str).collect();
+        let server = serve_file(folder, &format!("{settings}{}", toml(&files)));
+        let at = &addresses(&server, NQN)[0];
+        let mut controller = server.connect();
+        let healthy = controller.namespace(1).unwrap();
+        let mut queue = controller.io_queue(8).unwrap();
+        let alone = latencies(&mut queue, &healthy, 128 << 10, 50);
+
+        let mut hosts: Vec<_> = (0..disks).map(|_| quiet_host(at).unwrap()).collect();
+        let mut busy = Vec::new();
+        let data = Payload::new(&vec![1; len]);
+        let frozen = volume.freeze();
+        for (host, nsid) in hosts.iter_mut().zip(2..) {
+            let disk = host.namespace(nsid).unwrap();
+            for _ in 0..queues {
+                let mut queue = host.io_queue(depth).unwrap();
+                start_writes(&mut queue, &disk, &data, len);
+                busy.push(queue);
+            }
+            busy.iter_mut().for_each(|queue| queue.poll().unwrap());
+        }
+        let mut before = 0;
+        eventually(|| {
+            busy.iter_mut().for_each(|queue| queue.poll().unwrap());
+            let waiting = awaiting_buffers(&server);
+            let is_steady = waiting > 0 && waiting == mem::replace(&mut before, waiting);
+            is_steady && !busy.iter().any(Queue::has_unsent)
+        });
+
+        let beside = latencies(&mut queue, &healthy, 128 << 10, 50);
+        let began = Instant::now();
+        let new = quiet_host(at).unwrap();
+        new.admin(Command::new(admin::KEEP_ALIVE, 0), Data::None).unwrap().success().unwrap();
+        let connected = began.elapsed();
+        // A host that this test has polled too late is told to retry.
+        let late = Status::TRANSIENT_TRANSPORT_ERROR;
+        let mut early = busy.iter_mut().flat_map(|queue| iter::from_fn(|| queue.pop()));
+        assert!(early.all(|done| done.status() == late), "nothing was frozen");
+        drop(frozen);
+        eventually(|| {
+            for queue in &mut busy {
+                queue.poll().unwrap();
+                while let Some(done) = queue.pop() {
+                    assert!(done.status().is_success() || done.status() == late);
+                }
+            }
+            busy.iter().all(|queue| queue.room() == queue.depth())
+        });
+        println!(
+            "A write and a read of 128 KiB, median and longest. Alone: {alone:.1?}. \
+             Beside {disks} frozen disks with {queues} x {depth} x {len} bytes each: {beside:.1?}. \
+             Connect and Keep Alive: {connected:.1?}"
+        );
+    }
 }
