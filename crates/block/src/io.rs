@@ -58,6 +58,12 @@ impl Io {
         }
     }
 
+    /// Whether the kernel is doing any read or write for this thread, without a worker.
+    #[inline]
+    pub fn has_transfers(&self) -> bool {
+        self.ring.as_ref().is_some_and(|ring| !ring.is_idle())
+    }
+
     pub(crate) fn router(&mut self) -> &mut Router {
         self.router.get_or_insert_with(|| Box::new(Router::new(self.completer.clone())))
     }

@@ -1,5 +1,6 @@
 //! When to poll and when to sleep.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 /// Polls for a moment after work, but only while that has been paying off.
@@ -12,8 +13,10 @@ pub struct Spin {
     last_work: Option<Instant>,
     /// Rises with each gap that was shorter than the window, and falls with each that was not.
     credit: u8,
-    /// Counts pieces of work.
-    turn: u8,
+    /// How many more pieces of work come before the next trial.
+    until_trial: u16,
+    /// How many came before this one. It doubles with each trial that finds nothing.
+    trial_interval: u16,
 }
 
 /// Above one, or work that comes in pairs would be polled for after each pair.
@@ -21,12 +24,13 @@ const CREDIT_TO_POLL: u8 = 2;
 /// Two long gaps may be a hiccup.
 const MOST_CREDIT: u8 = 4;
 /// Waking takes time, so a sleeper sees gaps longer than they are. It polls this seldom to find out.
-const TURNS_PER_TRIAL: u8 = 16;
+const TRIAL_INTERVALS: RangeInclusive<u16> = 8..=256;
 
 impl Spin {
     /// Polls for at most `window` after each piece of work.
     pub fn new(window: Duration) -> Self {
-        Self { window, last_work: None, credit: 0, turn: 0 }
+        let trial_interval = *TRIAL_INTERVALS.start();
+        Self { window, last_work: None, credit: 0, until_trial: 0, trial_interval }
     }
 
     /// Notes work that was found at `found` and finished at `finished`.
@@ -35,21 +39,41 @@ impl Spin {
         self.credit = match self.is_in_window(found) {
             true if self.is_trial() => (self.credit + 1).clamp(CREDIT_TO_POLL, MOST_CREDIT),
             true => (self.credit + 1).min(MOST_CREDIT),
-            false => self.credit.saturating_sub(1),
+            false if self.credit > CREDIT_TO_POLL => self.credit - 1,
+            false => 0,
         };
+        if self.credit == MOST_CREDIT {
+            self.trial_interval = *TRIAL_INTERVALS.start();
+            self.until_trial = self.trial_interval;
+        } else if self.is_trial() {
+            self.trial_interval = (self.trial_interval * 2).min(*TRIAL_INTERVALS.end());
+            self.until_trial = self.trial_interval;
+        }
+        self.until_trial -= 1;
+        self.restart(finished);
+    }
+
+    /// Begins the window anew, after work that says nothing of the gaps.
+    #[inline]
+    pub fn restart(&mut self, finished: Instant) {
         self.last_work = Some(finished);
-        self.turn = self.turn.wrapping_add(1);
+    }
+
+    /// Whether most recent gaps were shorter than the window.
+    #[inline]
+    pub fn pays(&self) -> bool {
+        self.credit >= CREDIT_TO_POLL
     }
 
     /// Whether to poll again rather than sleep.
     #[inline]
     pub fn should_poll(&self, now: Instant) -> bool {
-        (self.credit >= CREDIT_TO_POLL || self.is_trial()) && self.is_in_window(now)
+        (self.pays() || self.is_trial()) && self.is_in_window(now)
     }
 
     #[inline]
     fn is_trial(&self) -> bool {
-        self.turn.is_multiple_of(TURNS_PER_TRIAL)
+        self.until_trial == 0
     }
 
     #[inline]
@@ -81,10 +105,12 @@ mod tests {
         let mut spin = Spin::new(Duration::from_micros(20));
         let mut now = Instant::now();
         let mut polls = |gaps: &[u64]| polls(&mut spin, &mut now, gaps);
-        assert!(polls(&[35]) <= 10);
-        assert!(polls(&[10]) >= 144, "it starts although waking takes longer than the window");
+        assert!(polls(&[10]) >= 140, "it starts although waking takes longer than the window");
         assert_eq!(polls(&[1000, 1000, 10, 10, 10, 10, 10, 10]), 160);
-        assert!(polls(&[1000]) <= 13);
-        assert!(polls(&[1000, 0]) <= 10);
+        assert!(polls(&[35]) <= 8);
+        assert!(polls(&[35]) + polls(&[1000]) + polls(&[1000, 0]) <= 6);
+        polls(&[10]);
+        polls(&[10]);
+        assert_eq!(polls(&[10]), 160, "it starts again after any time");
     }
 }

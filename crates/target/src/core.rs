@@ -17,11 +17,12 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use longbus_block::{Completion, Io};
+use longbus_block::Io;
 use longbus_reactor::Reactor;
 
 use crate::admission::{Admission, Holders};
 use crate::clock::Clock;
+use crate::completions::Completions;
 use crate::handles::{QueueId, RequestId};
 use crate::model::{Mailbox, Message, Shared};
 use crate::queue::{Queue, Queues};
@@ -73,7 +74,7 @@ pub(crate) struct Core {
     revoked: Vec<RequestId>,
     next_retry: Option<Instant>,
     /// Room for one round's worth of each.
-    completions: Vec<Completion>,
+    pub completions: Completions,
     unthrottled: Vec<RequestId>,
 }
 
@@ -97,7 +98,7 @@ impl Core {
             ready: 0,
             revoked: Vec::new(),
             next_retry: None,
-            completions: Vec::new(),
+            completions: Completions::default(),
             unthrottled: Vec::new(),
             shared,
             index,
@@ -119,12 +120,12 @@ impl Core {
     /// Collects what backends have finished, and retries what waits. Returns whether any of it
     /// moved; if not, every submitted operation is with the kernel.
     pub fn progress(&mut self, now: Instant) -> bool {
-        self.views.io.poll(&mut self.completions);
-        let mut moved = !self.completions.is_empty();
-        if moved {
-            let mut completions = mem::take(&mut self.completions);
-            completions.drain(..).for_each(|completion| self.backend_completed(completion));
-            self.completions = completions;
+        self.completions.poll(&mut self.views.io);
+        let mut moved = false;
+        if let Some(mut batch) = self.completions.take_batch() {
+            batch.drain(..).for_each(|completion| self.backend_completed(completion));
+            self.completions.recycle(batch);
+            moved = true;
         }
         if self.needs_retry() && self.next_retry.is_none_or(|due| due <= now) {
             self.next_retry = Some(now + RETRY_INTERVAL);

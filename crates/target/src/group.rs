@@ -5,16 +5,18 @@ mod mail;
 mod migrate;
 mod order;
 mod pause;
+mod polling;
 
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use longbus_reactor::{Event, Events, Reactor, Spin};
+use longbus_reactor::{Event, Events, Reactor};
 use slab::Slab;
 
 use self::accept::Acceptor;
 pub(crate) use self::order::{Endpoint, HandoverStep, Mail, Mailboxes, Order, SavedQueue};
 use self::pause::Pause;
+use self::polling::{Awaited, InFlight, Polling};
 use crate::core::{Action, Core, RETRY_INTERVAL};
 use crate::handles::{QueueId, Request, small};
 use crate::model::{Barrier, Driver, Shared};
@@ -94,7 +96,7 @@ impl PollGroup {
 
     /// Runs until the target stops.
     pub(crate) fn run(mut self) {
-        let mut spin = Spin::new(self.core.shared.options.spin);
+        let mut polling = Polling::new(self.core.shared.options.spin);
         let mut now = Instant::now();
         self.real_time = true;
         while self.inbox.is_some() {
@@ -104,14 +106,17 @@ impl PollGroup {
                 self.paused_turn(now);
                 continue;
             }
-            self.core.spinning = spin.should_poll(now);
+            let awaited = polling.awaited(now);
+            self.core.spinning = awaited == Some(Awaited::Host);
             let timeout =
-                if self.core.spinning { Some(Duration::ZERO) } else { self.sleep_timeout(now) };
+                if awaited.is_some() { Some(Duration::ZERO) } else { self.sleep_timeout(now) };
             self.wait(timeout);
             now = Instant::now();
             if self.turn(now) {
                 let found = std::mem::replace(&mut now, Instant::now());
-                spin.worked(found, now);
+                let operations = self.core.completions.outstanding;
+                let in_kernel = self.core.views.io.has_transfers();
+                polling.worked(found, now, InFlight { operations, in_kernel });
             }
         }
     }
@@ -128,7 +133,9 @@ impl PollGroup {
             shortest = [shortest, group.prepare_sleep(cx)].into_iter().flatten().min();
         });
         self.core.locks.unlock_ahead(&mut self.core.views);
-        let has_work = !self.core.actions.is_empty() || self.core.locks.any_granted();
+        let has_work = !self.core.actions.is_empty()
+            || self.core.locks.any_granted()
+            || !self.core.completions.is_empty();
         if has_work { Some(Duration::ZERO) } else { shortest }
     }
 
@@ -141,14 +148,16 @@ impl PollGroup {
         let events = self.events.take().unwrap_or_default();
         let mut worked = false;
         self.core.clock.set_instant(now);
+        self.core.completions.begin_turn();
         self.core.ready = events.iter().len();
         // epoll lists those that were still ready after the last round first. The others have had no turn.
         for event in events.iter().rev() {
-            worked = true;
             self.core.spinning = false;
-            self.handle(event);
+            worked |= self.handle(event);
             // Answering each connection at once keeps its data in the CPU's cache.
             self.deliver();
+            // The storage starts on its commands while the next connection is read.
+            self.core.completions.poll(&mut self.core.views.io);
         }
         self.events = Some(events);
         self.each_member(|group, cx| worked |= group.poll(cx));
@@ -176,9 +185,10 @@ impl PollGroup {
         worked
     }
 
-    fn handle(&mut self, event: Event) {
+    /// Returns false for a wake-up without mail, which may be for a completion that was taken already.
+    fn handle(&mut self, event: Event) -> bool {
         match event.token.into() {
-            Token::Wake => self.read_mail(),
+            Token::Wake => return self.read_mail(),
             Token::Listener(port) => self.acceptor.accept(&mut self.core, port),
             Token::Member(member, token) => {
                 if let Some(Member { group, .. }) = self.members.get_mut(member as usize) {
@@ -186,6 +196,7 @@ impl PollGroup {
                 }
             }
         }
+        true
     }
 
     /// Makes the calls that the core has queued for transports. Returns whether there were any.

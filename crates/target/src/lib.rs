@@ -27,6 +27,7 @@ mod account;
 mod admin;
 mod admission;
 mod clock;
+mod completions;
 mod control;
 mod core;
 mod error;

@@ -34,6 +34,8 @@ pub(crate) struct View {
     pub sharers: usize,
     /// Its channel stored the last write that it was offered at once.
     pub writes_at_once: bool,
+    /// It has taken a write in the background, and so needs the data of writes in buffers.
+    pub writes_later: bool,
     /// Buffers of requests that are in the backend or blocked before it.
     pub account: Account,
     /// A clone is the right to one transfer beside the pool, which can outlast its binding.
@@ -206,6 +208,7 @@ impl Views {
             claims: 0,
             sharers: 0,
             writes_at_once: false,
+            writes_later: false,
             account,
             spare: Arc::default(),
             in_flight: 0,

@@ -299,12 +299,13 @@ impl Receiver {
         }
         transfer.damaged = transfer.damaged || !cx.resume_fetch(&transfer.request);
         let is_whole = range.len() == total && !transfer.damaged;
+        let may_wait = is_whole && !cx.needs_buffers(&transfer.request);
         match Body::split(bytes, shape) {
             Some(body) if is_whole && body.is_intact() => {
                 cx.fetched_from(self.transfers.remove(ttag).request, body.data);
                 Ok(common.plen.get() as usize)
             }
-            None if is_whole && common.plen.get() as usize <= room => {
+            None if may_wait && common.plen.get() as usize <= room => {
                 let data_offset = shape.data_offset;
                 let pdu_bytes = common.plen.get() as usize;
                 self.awaited = Some(Awaited { ttag, data_offset, pdu_bytes });

@@ -2,6 +2,8 @@
 //!
 //! Each has `RWF_NOWAIT`, so the kernel gives back one that would wait, and it goes to the shared
 //! workers. The kernel's own threads would be bounded by no rule that keeps stalled disks apart.
+//!
+//! Buffers are not registered: that gains nothing on huge pages, and would lock the pool in memory.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
@@ -146,7 +148,8 @@ impl Ring {
             }
             let Transfer { port, op, .. } = transfer;
             if let Some(result) = outcome {
-                done.push(op.complete(result));
+                let durable = result.is_ok() && port.storage().syncs_in_ring(&op);
+                done.push(Completion { durable, ..op.complete(result) });
             } else {
                 let workers = port.storage().workers_for(op.kind).clone();
                 match workers.push(port, op) {
@@ -180,9 +183,15 @@ impl Slot {
         }
         let pieces = op.data.slices_mut(*done_bytes..op.data.len()).take(MAX_PIECES);
         self.pieces.clear();
-        self.pieces.extend(pieces.map(|piece| {
-            Piece(libc::iovec { iov_base: piece.as_mut_ptr().cast(), iov_len: piece.len() })
-        }));
+        for piece in pieces {
+            let iov_base = piece.as_mut_ptr().cast();
+            match self.pieces.last_mut() {
+                Some(Piece(last)) if last.iov_base.wrapping_byte_add(last.iov_len) == iov_base => {
+                    last.iov_len += piece.len();
+                }
+                _ => self.pieces.push(Piece(libc::iovec { iov_base, iov_len: piece.len() })),
+            }
+        }
 
         let file = Fd(port.storage().file.as_raw_fd());
         let offset = op.offset_bytes + *done_bytes as u64;
@@ -191,7 +200,7 @@ impl Slot {
         let list = self.pieces.as_ptr().cast();
         let count = clamp(self.pieces.len());
         let is_read = op.kind == OpKind::Read;
-        let is_durable = port.storage().write_through && !is_read;
+        let is_durable = port.storage().syncs_in_ring(op);
         let flags = libc::RWF_NOWAIT | if is_durable { libc::RWF_DSYNC } else { 0 };
         match (&self.pieces[..], is_read) {
             ([Piece(only)], true) => {

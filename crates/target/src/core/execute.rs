@@ -133,6 +133,7 @@ impl Core {
         let Some(&Stage::Executing { submitted: Some((kind, len)), .. }) = stage else {
             return self.warnings.warn(format_args!("an operation completed twice; {REMEDY}"));
         };
+        self.completions.outstanding -= 1;
         let moves_data = matches!(kind, OpKind::Read | OpKind::Write);
         if completion.op.len_bytes != len || moves_data && completion.op.kind != kind {
             self.warnings.warn(format_args!("a {kind:?} completed as another; {REMEDY}"));
@@ -200,6 +201,7 @@ impl Core {
         let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
         let mut op = Op::new(id.to_tag(), kind, offset, len, data);
         op.host = self.queues[slot.queue].controller().map_or(0, |of| of.host_key);
+        op.fua = slot.plan.durable && slot.plan.step.is(OpKind::Write) && slot.partner.is_none();
         let view = &mut self.views.all[key];
         let submitted = match may_start {
             true => view.channel.submit(&mut self.views.io, op),
@@ -226,6 +228,8 @@ impl Core {
             return None;
         }
         view.in_flight += 1;
+        self.completions.outstanding += 1;
+        view.writes_later |= kind == OpKind::Write;
         let changing = if changes { range.clone() } else { 0..0 };
         slot.stage = Stage::Executing { changing, submitted: Some((kind, len)) };
         slot.started = true;
@@ -241,6 +245,7 @@ impl Core {
         let slot = &mut self.requests[id];
         self.locks.unlock(&mut self.views, slot);
         slot.stage = Stage::Received;
+        slot.plan.durable &= !(completion.durable && completion.op.fua);
         slot.take_back(completion.op);
         completion.result
     }

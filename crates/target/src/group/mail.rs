@@ -13,12 +13,16 @@ use crate::model::{Message, Namespace};
 use crate::transport::{Connection, Cx};
 
 impl PollGroup {
-    pub(super) fn read_mail(&mut self) {
+    /// Returns whether there was any.
+    pub(super) fn read_mail(&mut self) -> bool {
+        let mut any = false;
         while let Some(mail) = self.inbox.as_ref().and_then(|inbox| inbox.try_recv().ok()) {
+            any = true;
             if let Some(mail) = self.pause.unless_postponed(mail) {
                 self.handle_mail(mail);
             }
         }
+        any
     }
 
     pub(super) fn handle_mail(&mut self, mail: Mail) {

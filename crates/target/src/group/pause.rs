@@ -51,6 +51,7 @@ impl PollGroup {
             return self.turn(now);
         }
         if !self.pause.frozen {
+            self.core.completions.begin_last_turn();
             while self.deliver() | self.core.progress(now) {}
         }
         if !self.core.requests.iter().any(|(_, slot)| slot.is_half_done()) {

@@ -188,6 +188,13 @@ impl Cx<'_> {
             .map(|(protection, bytes)| (protection, protection.tags_of(&slot.command), bytes))
     }
 
+    /// Whether a fetch is known to end in the request's own buffers. Its data is then best received
+    /// there, since [`fetched_from`](Self::fetched_from) would only copy it.
+    #[inline]
+    pub fn needs_buffers(&self, request: &Request) -> bool {
+        self.core.requests[request.id].view().is_some_and(|key| self.core.views[key].writes_later)
+    }
+
     /// The length of a request's data, even while it is set aside.
     #[inline]
     pub fn data_len(&self, request: &Request) -> usize {

@@ -16,6 +16,33 @@ use longbus_wire::{Command, Status};
 use crate::{add_disk, keep_alive, on, rig};
 
 #[test]
+fn a_write_that_the_disk_makes_durable_needs_no_flush() {
+    let mut rig = rig();
+    let io = rig.host().io;
+    rig.disk.set(|it| it.fua = true);
+    rig.write(io, 0, &[5; 512]);
+    rig.call(io, fua(blocks(nvm::WRITE, 512, 512)), Data::Out(vec![1; 512])).ok();
+    assert_eq!(rig.disk.durable(0..1024), [[0; 512], [1; 512]].concat());
+}
+
+#[test]
+fn the_disk_gets_new_commands_before_a_long_row_of_completions_is_answered() {
+    let mut rig = Rig::with_groups(Tcp::default(), 1, |it| it.pool_bytes = 256 << 20);
+    let hosts = [(); 8].map(|()| rig.host().io);
+    rig.disk.set(|it| it.stall = true);
+    let mut tickets = Vec::new();
+    for io in hosts.into_iter().cycle().take(128) {
+        tickets.push(rig.submit(io, blocks(nvm::READ, 0, 4096), Data::In(4096)));
+    }
+    rig.until(|rig| rig.disk.stalled() == 128);
+    (0..128).for_each(|_| rig.disk.release(0));
+    rig.submit(hosts[0], blocks(nvm::READ, 0, 4096), Data::In(4096));
+    rig.until(|rig| rig.disk.stalled() == 1);
+    assert_eq!(rig.total(|group| group.requests), 1 + 64);
+    rig.until(|rig| tickets.iter().all(|&ticket| rig.is_answered(ticket)));
+}
+
+#[test]
 fn flush_and_force_unit_access_complete_only_once_the_data_is_durable() {
     let (ones, write) = (vec![1; 512], blocks(nvm::WRITE, 0, 512));
     for (command, data, expected) in [
