@@ -34,6 +34,8 @@ const ROUND_BYTES: u64 = 1 << 20;
 const LEAST_TURN_BYTES: u64 = 64 << 10;
 /// A turn may send this many times as much, since cutting a send short costs more.
 const SEND_FACTOR: u64 = 2;
+/// And this much more, so that a batch whose data just fits is not cut short by its headers.
+const SEND_HEADER_BYTES: u64 = 16 << 10;
 
 pub(crate) struct Connection {
     socket: TcpStream,
@@ -138,7 +140,7 @@ impl Connection {
         if let Some(drained) = self.send_ration(cx) {
             return drained;
         }
-        let turn_ends_at = counters.sent_bytes + SEND_FACTOR * turn_bytes(cx);
+        let turn_ends_at = counters.sent_bytes + SEND_FACTOR * turn_bytes(cx) + SEND_HEADER_BYTES;
         while !self.outbox.is_empty() {
             // The socket still has room, so it is ready again once the others have had their turn.
             let left = turn_ends_at.saturating_sub(counters.sent_bytes);
