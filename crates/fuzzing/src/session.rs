@@ -8,13 +8,13 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use longbus_block::MemoryDisk;
-use longbus_conformance::{Fabric, Identity, NQN, Queue, Rig};
+use longbus_conformance::{Data, Fabric, Identity, NQN, Queue, Rig};
 use longbus_target::{NamespaceOptions, Protection};
 use longbus_wire::fabrics::ConnectData;
 use longbus_wire::identify;
 use longbus_wire::opcode::{FABRICS, admin};
 use longbus_wire::protection::{Format, Guard, Type};
-use longbus_wire::zerocopy::FromBytes;
+use longbus_wire::zerocopy::{FromBytes, IntoBytes};
 
 /// The connections of the controller. Any other lasts for one input.
 pub const ADMIN: u8 = 0;
@@ -68,6 +68,7 @@ impl<T> Session<T> {
                 self.identity = Identity::default();
                 self.rig.controller(&mut self.identity)
             }
+            IO if self.end(ADMIN).is_some() => self.join_used_controller(),
             IO => {
                 self.open(ADMIN, prepare);
                 self.rig.io_queue(self.identity, 1)
@@ -75,6 +76,19 @@ impl<T> Session<T> {
             _ => self.rig.dial(),
         };
         self.ends[usize::from(which)] = Some((queue, prepare(&mut self.rig, queue, which)));
+        queue
+    }
+
+    /// An input may have ended or reset it, or taken its queue. The connection is then refused.
+    fn join_used_controller(&mut self) -> Queue {
+        let Identity { connect, data } = self.identity.queue(1);
+        let queue = self.rig.dial();
+        let ticket =
+            self.rig.submit(queue, connect.into(), Data::InCapsule(data.as_bytes().into()));
+        self.rig.until(|rig| rig.is_answered(ticket) || rig.is_closed(queue));
+        if !self.rig.is_answered(ticket) || !self.rig.wait(ticket).status().is_success() {
+            self.spoil(ADMIN);
+        }
         queue
     }
 
