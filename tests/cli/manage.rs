@@ -73,6 +73,37 @@ fn fifty_creations_at_once_survive_a_kill_and_damage_is_never_overwritten() {
 }
 
 #[test]
+fn many_files_open_as_they_would_one_by_one() {
+    let folder = Folder::new();
+    let mut names = Vec::from_iter((1..=100).map(|nsid| format!("{nsid}.img")));
+    let size_bytes = |nsid: u32| u64::from(nsid) * 4096;
+    (1..).zip(&names).for_each(|(nsid, name)| hosts::resize(&folder.join(name), size_bytes(nsid)));
+    let start = |names: &[String]| {
+        hosts::serve_file(&folder, &toml(&Vec::from_iter(names.iter().map(String::as_str))))
+    };
+    let served = |server: &Server| {
+        let controller = server.connect();
+        let ids = controller.namespace_ids().unwrap();
+        for &nsid in &ids {
+            assert_eq!(controller.namespace(nsid).unwrap().size_bytes(), size_bytes(nsid));
+        }
+        ids
+    };
+    assert_eq!(served(&start(&names)), Vec::from_iter(1..=100));
+
+    hosts::resize(&folder.join("100.img"), 4096);
+    let server = start(&names);
+    assert!(served(&server) == Vec::from_iter(1..=99) && server.offline().contains("has shrunk"));
+    drop(server);
+
+    // Of two disks with one file, the first by name has it, whatever their paths are.
+    fs::hard_link(folder.join("10.img"), folder.join("0.img")).unwrap();
+    names.push("0.img".into());
+    let server = start(&names);
+    assert!(served(&server) == Vec::from_iter(1..=99) && server.offline().contains("is locked"));
+}
+
+#[test]
 fn a_namespace_comes_and_goes_a_hundred_times_beside_a_busy_one() {
     let folder = Folder::new();
     let server = Server::start(&folder, &format!("mem:1M --nqn {NQN} --listen tcp://127.0.0.1:0"));
@@ -190,6 +221,29 @@ fn every_spelling_of_a_file_reads_alike_and_huge_ones_are_refused() {
     for (action, text) in [("check", dotted), ("import", format!("[{}", "[[]],".repeat(3 << 20)))] {
         let said = String::from_utf8(config(action, &text).stderr).unwrap();
         assert!(said.contains("the limit is 150000 tables"), "{said}");
+    }
+    // Neither its tables nor its values would be too many alone.
+    let mixed = format!("a = [{}{}]", "{},".repeat(100_000), "1,".repeat(400_000));
+    let said = String::from_utf8(config("check", &mixed).stderr).unwrap();
+    assert!(said.contains("the limit is 1000000 values"), "{said}");
+}
+
+#[test]
+fn errors_quote_a_bounded_part_of_a_file() {
+    let long = "x".repeat(1 << 20);
+    let call = json!({ "subsystems": [{ "subsystem": "nvmf", "config": [{ "method": long }] }] });
+    for (action, text) in [
+        ("check", format!("{long} = 1")),
+        ("check", format!("listen = ['{long}']")),
+        ("check", format!("[[subsystem]]\nnqn = '{long}'")),
+        ("check", toml(&[&format!("mem:{long}")])),
+        ("check", toml(&[&long])),
+        ("import", json!({ "subsystems": long }).to_string()),
+        ("import", json!({ "subsystems": [{ "nqn": long }], "ports": [], &long: 1 }).to_string()),
+        ("import", call.to_string()),
+    ] {
+        let said = config(action, &text).stderr.len();
+        assert!((1..50_000).contains(&said), "{said} bytes for {}", &text.replace(&long, "…"));
     }
 }
 

@@ -24,7 +24,7 @@ pub use self::tables::TargetTable;
 use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
 pub use self::write::to_toml;
 use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Limits, Storage};
-use crate::error::Error;
+use crate::error::{Error, shortened};
 use crate::limits;
 use crate::model::ana::Ana;
 use crate::model::keys::{KeyFile, KeyFiles};
@@ -75,7 +75,8 @@ pub fn check(path: &Path) -> Result<Checked, Error> {
     for (storage, place) in storage.into_values() {
         if let Err(error) = storage.probe() {
             let name = storage.to_string();
-            warnings.push(format!("{place}: {name:?}: {error}; its namespace will be offline"));
+            let warning = format!("{place}: {name:?}: {error}; its namespace will be offline");
+            warnings.push(shortened(warning));
         }
     }
     Ok(Checked {
@@ -103,7 +104,8 @@ pub fn parse(text: &str, path: &Path) -> Result<Loaded, Error> {
     reader.file(file)?;
     let is_blank = text.trim().is_empty();
     reader.loaded.warnings.extend(is_blank.then(|| format!("{} is empty", path.display())));
-    Ok(Loaded { is_blank, ..reader.loaded })
+    let warnings = reader.loaded.warnings.iter().map(shortened).collect();
+    Ok(Loaded { is_blank, warnings, ..reader.loaded })
 }
 
 struct Reader<'a> {

@@ -34,18 +34,21 @@ pub enum ErrorKind {
     Unsaved,
 }
 
+/// Leaves out the middle of a message that is too long.
+pub(crate) fn shortened(message: impl Display) -> String {
+    let mut message = message.to_string();
+    // The object is at the start and the remedy at the end, with any quoted input between.
+    if message.len() > MOST_BYTES {
+        let start = message.floor_char_boundary(MOST_BYTES / 2);
+        message
+            .replace_range(start..message.ceil_char_boundary(message.len() - MOST_BYTES / 2), "…");
+    }
+    message
+}
+
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        let mut message = message.to_string();
-        // The object is at the start and the remedy at the end, with any quoted input between.
-        if message.len() > MOST_BYTES {
-            let start = message.floor_char_boundary(MOST_BYTES / 2);
-            message.replace_range(
-                start..message.ceil_char_boundary(message.len() - MOST_BYTES / 2),
-                "…",
-            );
-        }
-        Self { kind, message }
+        Self { kind, message: shortened(message) }
     }
 
     pub(crate) fn invalid(message: impl Display) -> Self {

@@ -18,7 +18,7 @@ use self::keys::{KeyFolder, without_secrets};
 use crate::config;
 use crate::disk::file::File;
 use crate::disk::{Disk, Storage};
-use crate::error::Error;
+use crate::error::{Error, shortened};
 use crate::limits;
 use crate::model::keys::refuse_secret;
 use crate::model::{Key, Model, Object};
@@ -59,7 +59,7 @@ fn clean(error: Error) -> Error {
 }
 
 fn line(what: impl Display, why: impl Display) -> String {
-    without_secrets(&format!("{what}: {why}")).replace(char::is_control, " ")
+    shortened(without_secrets(&format!("{what}: {why}"))).replace(char::is_control, " ")
 }
 
 /// What a reader makes of a file.

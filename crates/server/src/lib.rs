@@ -36,6 +36,7 @@ pub mod import;
 mod limits;
 mod metrics;
 mod model;
+mod parallel;
 mod params;
 mod rpc;
 mod server;

@@ -11,6 +11,9 @@ pub const FILE: Limit = Limit { containers: 150_000, values: 1_000_000 };
 /// For a JSON-RPC request: room for a batch of about 20,000 calls.
 pub const REQUEST: Limit = Limit { containers: 100_000, values: 500_000 };
 
+/// The parser's memory for a TOML table would hold about this many values.
+const VALUES_PER_TABLE: usize = 5;
+
 #[derive(Clone, Copy)]
 pub struct Limit {
     /// Tables, objects and arrays.
@@ -41,7 +44,7 @@ impl Limit {
             containers += usize::from(opens.contains(&kind) && !is_second_bracket);
             tokens += 1;
             // A line such as `key = 1` has six.
-            self.check(containers, tokens / 2)?;
+            self.check(containers, tokens / 2 + containers * VALUES_PER_TABLE)?;
             previous = kind;
         }
         Ok(())

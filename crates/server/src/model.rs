@@ -11,7 +11,7 @@ mod object;
 mod steps;
 pub mod transports;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -29,14 +29,21 @@ pub use self::steps::{Command, Step};
 use crate::disk::Disk;
 use crate::error::Error;
 
-/// It serialises as the list of its objects. Clones share their memory until one is changed.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// It serialises as the list of its objects. Clones share their memory until one is changed, and
+/// their keys and objects even then.
+#[derive(Clone, Debug, Default)]
 pub struct Model {
-    objects: Arc<BTreeMap<Key, Object>>,
+    objects: Arc<BTreeMap<Arc<Key>, Arc<Object>>>,
     /// For each key, the objects that need it.
-    users: Arc<BTreeMap<Key, BTreeSet<Key>>>,
+    users: Arc<HashMap<Arc<Key>, BTreeSet<Arc<Key>>>>,
     /// Who has each thing that only one may have.
-    holders: Arc<BTreeMap<String, Key>>,
+    holders: Arc<HashMap<Arc<str>, Arc<Key>>>,
+}
+
+impl PartialEq for Model {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.objects, &other.objects) || self.objects().eq(other.objects())
+    }
 }
 
 /// Iterates over the objects of one kind among `$objects`.
@@ -51,12 +58,12 @@ macro_rules! only {
 
 impl Model {
     pub fn get(&self, key: &Key) -> Option<&Object> {
-        self.objects.get(key)
+        self.objects.get(key).map(Arc::as_ref)
     }
 
     /// In the order in which they start.
     pub fn objects(&self) -> impl Iterator<Item = &Object> {
-        self.objects.values()
+        self.objects.values().map(Arc::as_ref)
     }
 
     /// The objects that need `key`.
@@ -114,8 +121,9 @@ impl Model {
     }
 
     pub fn listeners_on<'a>(&'a self, at: &'a Address) -> impl Iterator<Item = &'a Listener> {
-        let onward = self.objects.range(Key::Listener(at.clone(), String::new())..);
-        only!(Listener, onward.map(|(_, object)| object)).take_while(move |one| one.address == *at)
+        let onward = self.objects.range::<Key, _>(Key::Listener(at.clone(), String::new())..);
+        only!(Listener, onward.map(|(_, object)| &**object))
+            .take_while(move |one| one.address == *at)
     }
 
     /// The namespace that serves a disk.
@@ -193,7 +201,7 @@ impl Model {
         let (mut found, mut unseen) = (BTreeSet::new(), Vec::from_iter(keys));
         while let Some(key) = unseen.pop() {
             if found.insert(key.clone()) {
-                unseen.extend(self.users.get(&key).into_iter().flatten().cloned());
+                unseen.extend(self.users.get(&key).into_iter().flatten().map(|it| Key::clone(it)));
             }
         }
         found
@@ -201,26 +209,46 @@ impl Model {
 
     /// Puts an object in or takes it out, with no check and no effect on others.
     pub fn set(&mut self, key: &Key, object: Option<Object>) {
+        let old = self.get(key);
+        if old == object.as_ref() {
+            return;
+        }
+        let ties = |one: &Object| (one.needs(), one.exclusive());
+        let old_ties = old.map(ties).unwrap_or_default();
+        let new_ties = object.as_ref().map(ties).unwrap_or_default();
+        let key = Arc::new(key.clone());
+        if old_ties != new_ties {
+            self.untie(&key, old_ties);
+            self.tie(&key, new_ties);
+        }
         let objects = Arc::make_mut(&mut self.objects);
-        let (users, holders) = (Arc::make_mut(&mut self.users), Arc::make_mut(&mut self.holders));
-        if let Some(old) = objects.remove(key) {
-            for need in old.needs() {
-                if users.get_mut(&need).is_some_and(|all| all.remove(key) && all.is_empty()) {
-                    users.remove(&need);
-                }
-            }
-            for thing in old.exclusive() {
-                if holders.get(&thing) == Some(key) {
-                    holders.remove(&thing);
-                }
+        match object {
+            Some(object) => objects.insert(key, object.into()),
+            None => objects.remove(&key),
+        };
+    }
+
+    fn tie(&mut self, key: &Arc<Key>, (needs, things): (Vec<Key>, Vec<String>)) {
+        for need in needs {
+            Arc::make_mut(&mut self.users).entry(need.into()).or_default().insert(key.clone());
+        }
+        for thing in things {
+            Arc::make_mut(&mut self.holders).insert(thing.into(), key.clone());
+        }
+    }
+
+    fn untie(&mut self, key: &Arc<Key>, (needs, things): (Vec<Key>, Vec<String>)) {
+        for need in needs {
+            let users = Arc::make_mut(&mut self.users);
+            if users.get_mut(&need).is_some_and(|all| all.remove(key) && all.is_empty()) {
+                users.remove(&need);
             }
         }
-        let Some(object) = object else { return };
-        for need in object.needs() {
-            users.entry(need).or_default().insert(key.clone());
+        for thing in things {
+            if self.holders.get(&*thing) == Some(key) {
+                Arc::make_mut(&mut self.holders).remove(&*thing);
+            }
         }
-        holders.extend(object.exclusive().into_iter().map(|thing| (thing, key.clone())));
-        objects.insert(key.clone(), object);
     }
 }
 

@@ -24,7 +24,7 @@ use serde_json::{Value, json};
 
 use self::method::{INTERNAL_ERROR, INVALID_PARAMS};
 pub use self::method::{Method, Scope};
-use crate::error::Error;
+use crate::error::shortened;
 use crate::server::Server;
 use crate::value::Settings;
 
@@ -117,7 +117,7 @@ fn single(server: &Server, caller: &Caller, mut request: Value) -> Option<Value>
 }
 
 fn failure(id: Option<Value>, code: i32, message: String) -> Value {
-    let message = Error::invalid(message).to_string();
+    let message = shortened(message);
     json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
 }
 

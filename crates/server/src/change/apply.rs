@@ -1,8 +1,8 @@
 //! Putting a change in force, once it is planned and saved.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use longbus_target::Retained;
 use uuid::Uuid;
@@ -26,7 +26,7 @@ impl Plan<'_> {
     pub fn apply(mut self) -> BTreeMap<Key, Error> {
         self.reserved.keep();
         self.transports.clear();
-        let steps = self.reserved.steps.clone();
+        let steps = mem::take(&mut self.reserved.steps);
         let (in_place, restarted): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.in_place);
         let widens =
             |step: &&Step| matches!(&step.new, Some(Object::Subsystem(it)) if it.allow_any_host);
@@ -50,6 +50,7 @@ impl Plan<'_> {
         self.update_sharing(&steps);
         narrowing.into_iter().for_each(|step| self.update(step));
         self.disks.close_outgoing();
+        self.reserved.steps = steps;
         surprises
     }
 

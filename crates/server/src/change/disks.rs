@@ -13,7 +13,13 @@ use crate::disk::{Disk, Open};
 use crate::effects::{OpenDisk, Presentation, carry_reservations};
 use crate::error::{Error, ErrorKind};
 use crate::model::{Key, Namespace, Object, Step};
+use crate::parallel;
 use crate::state::{History, Record};
+
+/// Opening a disk is mostly waiting for its storage.
+const OPENING_THREADS: usize = 8;
+/// Fewer disks are not worth a thread.
+const DISKS_PER_THREAD: usize = 16;
 
 pub struct DiskPlan<'a> {
     parts: &'a Parts,
@@ -22,6 +28,8 @@ pub struct DiskPlan<'a> {
     outgoing: BTreeMap<Option<Uuid>, Vec<Outgoing>>,
     /// Those of them that had to be closed for their storage to be opened again.
     parked: Vec<(Disk, Option<Namespace>)>,
+    /// What opening each gave, by name, until its step's turn has come.
+    opened: BTreeMap<String, Opened>,
     /// The disks that it starts, by name. One that could not be opened has only its definition.
     incoming: BTreeMap<String, OpenDisk>,
     failed: BTreeMap<String, Disk>,
@@ -33,6 +41,13 @@ pub struct DiskPlan<'a> {
 struct Outgoing {
     disk: OpenDisk,
     namespace: Option<Namespace>,
+}
+
+/// A disk and its history, both brought up to date.
+struct Opened {
+    disk: Disk,
+    history: Option<History>,
+    open: Result<Arc<dyn Open>, Error>,
 }
 
 impl<'a> DiskPlan<'a> {
@@ -53,16 +68,49 @@ impl<'a> DiskPlan<'a> {
                 outgoing.entry(*uuid).or_default().push(Outgoing { disk, namespace });
             }
         }
-        Self {
+        let mut plan = Self {
             parts,
             circumstances,
             outgoing,
             parked: Vec::new(),
+            opened: BTreeMap::new(),
             incoming: BTreeMap::new(),
             failed: BTreeMap::new(),
             renewed: BTreeMap::new(),
             histories: BTreeMap::new(),
+        };
+        if plan.outgoing.is_empty() {
+            plan.opened = plan.open_side_by_side(steps);
         }
+        plan
+    }
+
+    /// Opens the disks whose order cannot matter, if they are many.
+    fn open_side_by_side(&self, steps: &[Step]) -> BTreeMap<String, Opened> {
+        let mut by_location = BTreeMap::<_, Vec<_>>::new();
+        for object in steps.iter().filter(|step| !step.in_place).flat_map(|step| &step.new) {
+            if let Object::Disk(disk) = object
+                && let Some(location) = disk.storage.location()
+            {
+                by_location.entry(location).or_default().push(disk);
+            }
+        }
+        let disks = by_location.into_values().filter_map(|all| (all.len() == 1).then(|| all[0]));
+        let is_inherited = |disk: &Disk| self.circumstances.inherited.contains_key(&disk.name);
+        let disks = Vec::from_iter(disks.filter(|it| !it.storage.is_shared() && !is_inherited(it)));
+        let threads = OPENING_THREADS.min(disks.len() / DISKS_PER_THREAD);
+        if threads < 2 {
+            return BTreeMap::new();
+        }
+        let all = parallel::map(&disks, threads, |&disk| {
+            let mut disk = disk.clone();
+            let mut history = self.history(&disk);
+            let open = self.opening(&mut disk, &mut history).open();
+            (disk.name.clone(), Opened { disk, history, open })
+        });
+        // Two paths may lead to one file, and then chance must not decide which of them gets it.
+        let is_contested = all.iter().any(|(_, one)| one.open.as_ref().is_err_and(is_busy));
+        all.into_iter().filter(|_| !is_contested).collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -118,15 +166,14 @@ impl<'a> DiskPlan<'a> {
         disk: &mut Disk,
         history: &mut Option<History>,
     ) -> Result<Arc<dyn Open>, Error> {
-        let acceptance = self.circumstances.acceptance;
-        let namespace = self.parts.current.lock().model.namespace_of(&disk.name).map(|it| it.uuid);
-        let uuid_given =
-            disk.uuid_given || namespace.flatten().is_some_and(|it| disk.uuid != Some(it));
-        let location = disk.storage.location().filter(|_| self.circumstances.is_call);
-        let (name, state) = (location.unwrap_or_else(|| disk.name.clone()), &self.parts.state);
-        let mut opening = Opening { disk, history, uuid_given, acceptance, name, state };
+        if let Some(opened) = self.opened.remove(&disk.name) {
+            *disk = opened.disk;
+            *history = opened.history;
+            return opened.open;
+        }
+        let mut opening = self.opening(disk, history);
         let error = match opening.open() {
-            Err(error) if error.kind == ErrorKind::System(io::ErrorKind::ResourceBusy) => error,
+            Err(error) if is_busy(&error) => error,
             opened => return opened,
         };
         if !self.park_holders(opening.disk)? {
@@ -135,6 +182,19 @@ impl<'a> DiskPlan<'a> {
         // Their last flush may have failed.
         *opening.history = self.history(opening.disk);
         opening.open()
+    }
+
+    fn opening<'b>(&self, disk: &'b mut Disk, history: &'b mut Option<History>) -> Opening<'b>
+    where
+        'a: 'b,
+    {
+        let acceptance = self.circumstances.acceptance;
+        let namespace = self.parts.current.lock().model.namespace_of(&disk.name).map(|it| it.uuid);
+        let uuid_given =
+            disk.uuid_given || namespace.flatten().is_some_and(|it| disk.uuid != Some(it));
+        let location = disk.storage.location().filter(|_| self.circumstances.is_call);
+        let name = location.unwrap_or_else(|| disk.name.clone());
+        Opening { disk, history, uuid_given, acceptance, name, state: &self.parts.state }
     }
 
     /// Closes the outgoing disks that have `disk`'s storage locked, and says whether there were any.
@@ -271,8 +331,13 @@ impl<'a> DiskPlan<'a> {
     }
 }
 
+fn is_busy(error: &Error) -> bool {
+    error.kind == ErrorKind::System(io::ErrorKind::ResourceBusy)
+}
+
 impl Drop for DiskPlan<'_> {
     fn drop(&mut self) {
+        self.opened.clear();
         self.incoming.clear();
         for (disk, namespace) in std::mem::take(&mut self.parked) {
             let key = Key::Disk(disk.name.clone());

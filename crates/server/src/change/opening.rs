@@ -176,6 +176,10 @@ impl Opening<'_> {
             return Ok(());
         }
         open.check_contents()?;
+        // A hole holds no label, and is quicker to find than to read.
+        if open.next_data(0).is_none_or(|data| data.start > 0) {
+            return Ok(());
+        }
         match Protection::label_of(&(open.clone() as Arc<dyn Backend>))? {
             Some(label) => Err(Error::invalid(format!(
                 "{:?} is labelled {label:?}; give it that protection, or serve its bytes as they \

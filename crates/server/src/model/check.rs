@@ -30,7 +30,7 @@ impl Model {
         self.check_ana(object)?;
         let key = object.key();
         for thing in object.exclusive() {
-            if let Some(holder) = self.holders.get(&thing).filter(|holder| **holder != key) {
+            if let Some(holder) = self.holders.get(&*thing).filter(|holder| ***holder != key) {
                 return Err(Error::invalid(format!(
                     "{thing} is already used by {holder}; give each namespace its own"
                 )));

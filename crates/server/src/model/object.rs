@@ -21,7 +21,7 @@ use crate::value::{Hex, Settings, is_default, text};
 
 /// Names an object. Objects start in this order and stop in the reverse, so that a host which
 /// reaches a listener finds everything behind it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Key {
     Transport(String),
