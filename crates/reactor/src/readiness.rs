@@ -50,7 +50,7 @@ impl Events {
     }
 
     /// The events, a wake-up ([`Reactor::WAKE_TOKEN`]) included.
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Event> + ExactSizeIterator {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Event> {
         self.0.iter().map(|&epoll::Event { flags, data, .. }| {
             let broken = EventFlags::ERR | EventFlags::HUP;
             Event {

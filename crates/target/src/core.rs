@@ -64,8 +64,6 @@ pub(crate) struct Core {
     pub paused: bool,
     /// This turn began with a look for events that did not wait, and found none.
     pub spinning: bool,
-    /// How many descriptors are ready in this turn.
-    pub ready: usize,
     /// Requests in [`Stage::Blocked`], oldest first, among some that have left it.
     blocked: VecDeque<RequestId>,
     /// The views that may have `refused` requests. Those are not retried for other disks' completions.
@@ -95,7 +93,6 @@ impl Core {
             spinning: false,
             blocked: VecDeque::new(),
             full_views: Vec::new(),
-            ready: 0,
             revoked: Vec::new(),
             next_retry: None,
             completions: Completions::default(),

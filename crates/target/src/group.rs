@@ -149,7 +149,6 @@ impl PollGroup {
         let mut worked = false;
         self.core.clock.set_instant(now);
         self.core.completions.begin_turn();
-        self.core.ready = events.iter().len();
         // epoll lists those that were still ready after the last round first. The others have had no turn.
         for event in events.iter().rev() {
             self.core.spinning = false;

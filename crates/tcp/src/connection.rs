@@ -22,20 +22,13 @@ use crate::group::Counters;
 use crate::options::Options;
 use crate::receive::Receiver;
 use crate::send::{ATOMIC_UNIT_BYTES, Outbox, SEND_BYTES};
+use crate::turns::Turn;
 
 /// How long a termination request is given to reach the host. Closing a socket with unread data
 /// resets it, which could discard the request on its way.
 const LINGER: Duration = Duration::from_secs(2);
 /// More than one command can add to the outbox besides its data: padded headers and digests.
 const HEADER_BYTES_PER_COMMAND: usize = 320;
-/// What the connections that are ready together may receive before any has a second turn.
-const ROUND_BYTES: u64 = 1 << 20;
-/// With less, a turn would be mostly system calls.
-const LEAST_TURN_BYTES: u64 = 64 << 10;
-/// A turn may send this many times as much, since cutting a send short costs more.
-const SEND_FACTOR: u64 = 2;
-/// And this much more, so that a batch whose data just fits is not cut short by its headers.
-const SEND_HEADER_BYTES: u64 = 16 << 10;
 
 pub(crate) struct Connection {
     socket: TcpStream,
@@ -47,6 +40,7 @@ pub(crate) struct Connection {
     /// The socket is full, and is watched for room.
     blocked: bool,
     backpressure: Backpressure,
+    pub turn: Turn,
     /// How much another target left unsent, data included; or room for a PDU that was copied.
     inherited_bytes: usize,
     /// A termination request is in the outbox or sent, and the host has not hung up.
@@ -71,6 +65,7 @@ impl Connection {
             outbox: Outbox::new(options.success_flag),
             blocked: false,
             backpressure: Backpressure::default(),
+            turn: Turn::new(),
             inherited_bytes: 0,
             lingering: false,
             closed_at: None,
@@ -104,11 +99,13 @@ impl Connection {
         if self.outbox.is_empty() && !self.blocked || cx.queue(self.queue).has_moved() {
             return;
         }
+        let before = counters.sent_bytes;
         let sent = if self.tls.is_some() {
             self.send_records(cx, counters)
         } else {
             self.send_plain(cx, counters)
         };
+        self.turn.sent(counters.sent_bytes - before);
         if !matches!(sent, Ok(true)) {
             self.outbox.stop_waiting(cx);
         }
@@ -140,7 +137,7 @@ impl Connection {
         if let Some(drained) = self.send_ration(cx) {
             return drained;
         }
-        let turn_ends_at = counters.sent_bytes + SEND_FACTOR * turn_bytes(cx) + SEND_HEADER_BYTES;
+        let turn_ends_at = counters.sent_bytes + self.turn.send_limit();
         while !self.outbox.is_empty() {
             // The socket still has room, so it is ready again once the others have had their turn.
             let left = turn_ends_at.saturating_sub(counters.sent_bytes);
@@ -204,12 +201,6 @@ impl Connection {
         let _ = cx.deregister(&self.socket);
         cx.removed(self.queue);
     }
-}
-
-/// A connection's turn ends after the call that takes it past this many bytes.
-#[inline]
-fn turn_bytes(cx: &Cx<'_>) -> u64 {
-    (ROUND_BYTES / cx.ready_count().max(1) as u64).max(LEAST_TURN_BYTES)
 }
 
 fn is_transient(error: &io::Error) -> bool {

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use crate::connection::Connection;
 use crate::handshake::{Accepted, Handshakes};
 use crate::options::Options;
+use crate::turns::Round;
 
 /// Large enough for a batch, and small enough to stay in the CPU's second-level cache.
 const RECEIVE_BYTES: usize = 256 << 10;
@@ -34,6 +35,7 @@ pub(crate) struct Group {
     /// Connections that have something new to send, or that wait for a write to end.
     unsent: Vec<u32>,
     counters: Counters,
+    round: Round,
     /// The connection that last had something to read, and how many times in a row it was that one.
     streak: (u32, u32),
 }
@@ -56,6 +58,7 @@ impl Group {
             receive_buffer: Buffer::new(RECEIVE_BYTES)?,
             unsent: Vec::new(),
             counters: Counters::default(),
+            round: Round::default(),
             streak: (0, 0),
         })
     }
@@ -124,6 +127,9 @@ impl transport::Group for Group {
         let Some(Some(connection)) = self.connections.get_mut(token as usize) else {
             return self.handshakes.ready(cx, token);
         };
+        if !self.round.begin_turn(token, &mut connection.turn) {
+            return;
+        }
         if event.writable {
             connection.send_all(cx, &mut self.counters);
             self.unsent.extend(connection.waits_for_write().then_some(token));
@@ -161,11 +167,15 @@ impl transport::Group for Group {
     /// While one connection has all the traffic, reading it finds its next command a system call
     /// sooner than waiting to be told.
     fn poll(&mut self, cx: &mut Cx<'_>) -> bool {
+        self.round.next(&mut self.connections, |connection| &mut connection.turn);
         let (token, times) = self.streak;
         let busiest = self.connections.get_mut(token as usize).and_then(Option::as_mut);
         let Some(connection) = busiest.filter(|_| times >= STREAK && cx.is_spinning()) else {
             return false;
         };
+        if !self.round.begin_turn(token, &mut connection.turn) {
+            return false;
+        }
         let buffer = &mut self.receive_buffer;
         let counters = &mut self.counters;
         let found = (0..READS_PER_POLL).any(|_| connection.receive(cx, buffer, counters));

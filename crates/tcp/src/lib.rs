@@ -36,6 +36,7 @@ mod listener;
 mod options;
 mod receive;
 mod send;
+mod turns;
 
 use std::io;
 use std::net::SocketAddr;

@@ -262,12 +262,6 @@ impl Cx<'_> {
         self.core.resume_fetch(request.id)
     }
 
-    /// How many descriptors are ready in this turn. The more there are, the less each should get.
-    #[inline]
-    pub fn ready_count(&self) -> usize {
-        self.core.ready
-    }
-
     /// Where to put what is fetched.
     #[inline]
     pub fn data_mut(&mut self, request: &Request) -> DataMut<'_> {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use longbus_target::transport::{Cx, QueueState};
 use rustix::io::ioctl_fionread;
 
-use super::{Connection, is_transient, turn_bytes};
+use super::{Connection, is_transient};
 use crate::group::Counters;
 use crate::receive::{Awaited, Ending, Inflow};
 
@@ -56,6 +56,7 @@ impl Connection {
             Some(_) => self.receive_records(cx, buffer, counters),
             None => self.receive_plain(cx, buffer, counters),
         };
+        self.turn.received(counters.received_bytes - before);
         match result {
             Ok(()) => return counters.received_bytes > before,
             Err(Stop::Lost(error)) => self.lost(cx, error),
@@ -82,7 +83,7 @@ impl Connection {
         // The start of `buffer` holds this much of an unfinished PDU.
         let mut kept = self.receiver.carried().len();
         buffer[..kept].copy_from_slice(self.receiver.carried());
-        let turn_ends_at = counters.received_bytes + turn_bytes(cx);
+        let turn_ends_at = counters.received_bytes + self.turn.receive_limit();
         for rounds_left in (0..RECEIVES_PER_TURN).rev() {
             let (direct, filled, more) = if let Some(inflow) = self.receiver.inflow(cx) {
                 let end = read_limit(buffer, 0, inflow.pdu_bytes);

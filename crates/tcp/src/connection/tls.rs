@@ -5,7 +5,7 @@ use std::io;
 use longbus_target::transport::Cx;
 
 use super::read::{RECEIVES_PER_TURN, Stop};
-use super::{Connection, is_transient, turn_bytes};
+use super::{Connection, is_transient};
 use crate::group::Counters;
 
 impl Connection {
@@ -17,7 +17,7 @@ impl Connection {
         counters: &mut Counters,
     ) -> Result<(), Stop> {
         let Some(session) = &mut self.tls else { return Ok(()) };
-        let turn_ends_at = counters.received_bytes + turn_bytes(cx);
+        let turn_ends_at = counters.received_bytes + self.turn.receive_limit();
         for _ in 0..RECEIVES_PER_TURN {
             let (carried, rest) = buffer.split_at_mut(self.receiver.carried().len());
             carried.copy_from_slice(self.receiver.carried());
@@ -48,8 +48,8 @@ impl Connection {
         cx: &mut Cx<'_>,
         counters: &mut Counters,
     ) -> io::Result<bool> {
+        let turn_ends_at = counters.sent_bytes + self.turn.send_limit();
         let Self { tls: Some(session), socket, outbox, .. } = self else { return Ok(true) };
-        let turn_ends_at = counters.sent_bytes + turn_bytes(cx);
         counters.sends += session.send(socket, |record| {
             if counters.sent_bytes >= turn_ends_at {
                 return 0;
