@@ -134,7 +134,10 @@ impl RangeLocks {
             return locks.is_granted(claim);
         }
         view.claims += 1;
-        locks.enqueue(*binding.claim.insert(Claim::new(range, exclusive, self.group, id.index())))
+        let claim = Claim::new(range, exclusive, self.group, id.index());
+        let is_granted = locks.enqueue(*binding.claim.insert(claim));
+        views.claims += 1;
+        is_granted
     }
 
     /// Locks a request's own range if nobody is in the way, and otherwise leaves the queue again.
@@ -174,11 +177,18 @@ impl RangeLocks {
     }
 
     /// Gives up a request's lock, or its place in the queue for one.
-    #[inline]
+    #[inline(always)]
     pub fn unlock(&mut self, views: &mut Views, slot: &mut Slot) {
+        if slot.binding.as_ref().is_some_and(|it| it.claim.is_some() || it.shares_all) {
+            self.give_up(views, slot);
+        }
+    }
+
+    fn give_up(&mut self, views: &mut Views, slot: &mut Slot) {
         if let Some(binding) = &mut slot.binding
             && let Some(claim) = binding.claim.take()
         {
+            views.claims -= 1;
             let view = &mut views[binding.view];
             view.claims -= 1;
             self.release(view, claim);
@@ -202,7 +212,7 @@ impl RangeLocks {
     }
 
     /// Gives up every lock of a request that is about to be unbound.
-    #[inline]
+    #[inline(always)]
     pub fn unlock_all(&mut self, views: &mut Views, slot: &mut Slot) {
         self.unlock(views, slot);
         if let Some(binding) = slot.binding.as_ref().filter(|binding| binding.has_pair_lock)

@@ -105,6 +105,8 @@ pub(crate) struct Views {
     draining: Vec<usize>,
     /// The target has no other poll group.
     is_alone: bool,
+    /// The sum of their `claims`.
+    pub claims: usize,
 }
 
 impl Views {
@@ -116,6 +118,7 @@ impl Views {
             throttling: Vec::new(),
             draining: Vec::new(),
             is_alone,
+            claims: 0,
         }
     }
 
@@ -220,8 +223,14 @@ impl Views {
         }))
     }
 
-    /// Keeps a view open for a request.
+    /// Whether every view [is uncontended](View::is_uncontended).
     #[inline]
+    pub fn are_uncontended(&self) -> bool {
+        self.is_alone && self.claims == 0
+    }
+
+    /// Keeps a view open for a request.
+    #[inline(always)]
     pub fn bind(&mut self, slot: &mut Slot, key: usize, need: Need) {
         self.enter(key);
         slot.binding = Some(Binding {
@@ -237,7 +246,7 @@ impl Views {
     }
 
     /// Ends a binding that holds no lock, and no buffers of the view. Whoever waits for it is told last.
-    #[inline]
+    #[inline(always)]
     pub fn unbind(&mut self, binding: Binding) {
         let view = &self.all[binding.view];
         if binding.is_orphan {

@@ -35,7 +35,7 @@ impl Core {
         Ok(key)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unbind(&mut self, id: RequestId) {
         let slot = &mut self.requests[id];
         self.locks.unlock_all(&mut self.views, slot);

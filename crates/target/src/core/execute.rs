@@ -115,7 +115,7 @@ impl Core {
     }
 
     /// Ends a request's lease if it has one, and unlocks its blocks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_lease(&mut self, id: RequestId, end: LeaseEnd) -> Result<(), Error> {
         let slot = &mut self.requests[id];
         let result = match (slot.memory.lease.take(), slot.view()) {

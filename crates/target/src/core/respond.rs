@@ -94,7 +94,7 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release_memory(&mut self, id: RequestId) {
         // Nothing is stored when a lease is abandoned, so nothing can have failed.
         let _ = self.end_lease(id, LeaseEnd::Abandon);

@@ -208,6 +208,13 @@ impl Cx<'_> {
         slot.memory.lease.as_ref().map_or(Data::Buffers(&slot.memory.data), Data::Lease)
     }
 
+    /// Whether no write can reach any lease within this call of the transport, so that
+    /// [`lock_lease`](Self::lock_lease) would do nothing.
+    #[inline]
+    pub fn are_leases_still(&self) -> bool {
+        self.core.views.are_uncontended()
+    }
+
     /// Keeps writes away from a request's lease, if it has one. It must be
     /// [unlocked](Self::unlock_lease) or freed within this call of the transport.
     ///

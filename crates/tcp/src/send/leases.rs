@@ -17,9 +17,10 @@ impl Outbox {
     #[inline]
     pub fn lock(&mut self, cx: &mut Cx<'_>, bytes: usize) {
         let mut left = bytes + self.data_sent;
+        let needs_locks = !cx.are_leases_still();
         self.waiting = false;
         for (index, splice) in self.splices.iter().enumerate().take(MOST_LOCKED) {
-            if !cx.lock_lease(self.owner(index, splice)) {
+            if needs_locks && !cx.lock_lease(self.owner(index, splice)) {
                 self.waiting = true;
                 break;
             }
