@@ -20,6 +20,14 @@ pub struct Request {
     serial: u64,
 }
 
+impl Request {
+    /// A small number that no other open request of the layer has, to find the layer's own state.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
 /// One thread's channels to the disks below a [`Layer`], and the requests that it has open.
 ///
 /// A part that a disk has no room for waits here, and is submitted again in its turn.
