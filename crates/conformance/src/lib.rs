@@ -47,6 +47,7 @@ macro_rules! conformance_tests {
             data::every_size_comes_back_as_written
             data::a_full_queue_completes_in_any_order
             data::bad_commands_get_their_status
+            data::a_command_that_moves_no_data_ignores_any_in_its_capsule
             data::a_failing_disk_gives_a_status_and_no_data
             data::a_full_backend_is_retried
             data::no_host_reads_leftover_bytes

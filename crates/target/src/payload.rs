@@ -57,6 +57,7 @@ impl<'a> Payload<'a> {
         let direction = command.direction(transfer.len);
         if direction == Direction::None {
             transfer.len = 0;
+            transfer.in_capsule = &[];
         }
         match direction {
             _ if transfer.len > max_bytes => Err(Status::INVALID_FIELD),

@@ -83,6 +83,16 @@ pub fn bad_commands_get_their_status<F: Fabric>(fabric: impl Fn() -> F) {
     assert_eq!(rig.read(io, 0, 1024), [9; 1024]);
 }
 
+pub fn a_command_that_moves_no_data_ignores_any_in_its_capsule<F: Fabric>(fabric: impl Fn() -> F) {
+    let mut rig = Rig::new(fabric());
+    let io = rig.host().io;
+    rig.write(io, 0, &[9; 512]);
+    for (opcode, after) in [(nvm::VERIFY, 9), (nvm::FLUSH, 9), (nvm::WRITE_ZEROES, 0)] {
+        rig.call(io, blocks(opcode, 0, 512), Data::InCapsule(vec![1; 512])).ok();
+        assert_eq!(rig.read(io, 0, 512), [after; 512]);
+    }
+}
+
 pub fn a_failing_disk_gives_a_status_and_no_data<F: Fabric>(fabric: impl Fn() -> F) {
     let mut rig = Rig::tight(fabric());
     let io = rig.host().io;
