@@ -106,7 +106,7 @@ impl FileDisk {
     }
 
     /// Makes a regular file's present size durable. A failure is final, as a flush's is. It does
-    /// nothing for a device, a file in memory or a read-only disk. This may wait.
+    /// nothing for a device or a file in memory. This may wait.
     pub fn sync_size(&self) -> Result<(), OpenError> {
         self.storage.sync_size().map_err(|error| {
             let cause = format!("its size cannot be made durable: {error}");

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use longbus_memory::{Lease, Lender, SharedMemory};
 use uuid::Uuid;
@@ -19,7 +19,7 @@ const ZEROS_BYTES: usize = 1 << 20;
 pub struct NullDisk {
     info: Info,
     size_bytes: AtomicU64,
-    zeros: SharedMemory,
+    zeros: Arc<SharedMemory>,
 }
 
 impl NullDisk {
@@ -27,7 +27,7 @@ impl NullDisk {
     pub fn new(size_bytes: u64, block_bytes: u32) -> Result<Self, OpenError> {
         const OBJECT: &str = "a null disk";
         check_geometry(OBJECT, size_bytes, block_bytes)?;
-        let zeros = SharedMemory::new("longbus-zeros", ZEROS_BYTES).map_err(|error| {
+        let zeros = shared_zeros().map_err(|error| {
             OpenError::new(error.kind(), OBJECT, error, "raise the limits on files and memory")
         })?;
         let mut info = Info::new("null".to_owned(), Uuid::new_v4(), size_bytes, block_bytes);
@@ -36,6 +36,18 @@ impl NullDisk {
         info.atomic_blocks = true;
         Ok(Self { info, size_bytes: size_bytes.into(), zeros })
     }
+}
+
+/// The zeros that all null disks lend. They go with the last disk.
+fn shared_zeros() -> io::Result<Arc<SharedMemory>> {
+    static ZEROS: Mutex<Weak<SharedMemory>> = Mutex::new(Weak::new());
+    let mut known = ZEROS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(zeros) = known.upgrade() {
+        return Ok(zeros);
+    }
+    let zeros = Arc::new(SharedMemory::new("longbus-zeros", ZEROS_BYTES)?);
+    *known = Arc::downgrade(&zeros);
+    Ok(zeros)
 }
 
 impl Backend for NullDisk {

@@ -268,10 +268,15 @@ impl Storage {
 
     /// `fdatasync` covers the size, since the data cannot be read back without it.
     pub(super) fn sync_size(&self) -> Result<(), Error> {
-        if self.is_device || self.read_only || self.medium == Medium::Memory {
+        if self.is_device || self.medium == Medium::Memory {
             return Ok(());
         }
-        self.sync()
+        // Another program may have grown a file that we only read.
+        self.syncs.run(|| match retry_on_intr(|| fs::fdatasync(&self.file)) {
+            // A file system that cannot be written, such as SquashFS, may have no sync.
+            Err(Errno::INVAL | Errno::ROFS) if self.read_only => Ok(()),
+            result => result.map_err(from_errno),
+        })
     }
 
     fn flush(&self) -> Result<(), Error> {

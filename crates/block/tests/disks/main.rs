@@ -100,6 +100,14 @@ fn a_null_disk_reads_as_zeros() {
 }
 
 #[test]
+fn null_disks_lend_the_same_memory() {
+    let disks = [512, 4096].map(|block| Arc::new(NullDisk::new(MIB, block).unwrap()) as _);
+    let lend = |disk| Rig::new(disk).channel.lend(Access::Read, 0, 4096).unwrap();
+    let [first, second] = disks.each_ref().map(lend);
+    assert_eq!(first.region().as_ptr(), second.region().as_ptr());
+}
+
+#[test]
 fn only_files_have_a_volatile_cache_and_a_lasting_identifier() {
     let first = memory(MIB, 512).info();
     let second = memory(MIB, 512).info();

@@ -95,6 +95,44 @@ fn a_power_cut_takes_what_was_not_flushed_and_nothing_that_was() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_synced_size_of_a_read_only_file_outlasts_a_power_cut() {
+    for (kind, mount_options) in [("ext4", "-t ext4 -o commit=600"), ("xfs", "-t xfs")] {
+        let (_directory, backing) = image(IN_MEMORY, 320 * MIB);
+        let device = attach(&backing, "--sector-size 4096");
+        drop(Mount::format(kind, &device));
+        let mount = Mount::new(mount_options, &device.1);
+        let path = mount.create(MIB);
+        run("sync --file-system", &[&mount.0.1]);
+        let disk = open_file(&path, "ro");
+        run("truncate --size 2M", &[&path]);
+        disk.rescan(None).and_then(|()| disk.sync_size()).unwrap();
+        // The cut takes this back.
+        run("truncate --size 3M", &[&path]);
+        cut_power(&mount);
+        drop((disk, mount));
+
+        let mount = Mount::new(mount_options, &device.1);
+        let found = fs::metadata(mount.1.path().join("disk.img")).unwrap();
+        assert_eq!(found.len(), 2 * MIB, "{kind}");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_size_is_durable_on_a_file_system_that_has_no_sync() {
+    let (_directory, file) = image(IN_MEMORY, MIB);
+    let packed = file.with_extension("squashfs");
+    run("mksquashfs", &[&file, &packed]);
+    let mount = Mount::new("-t squashfs -o loop", &packed);
+    let path = mount.1.path().join(file.file_name().unwrap());
+    assert!(fs::File::open(&path).unwrap().sync_data().is_err());
+    let disk = open_file(&path, "ro");
+    disk.sync_size().unwrap();
+    assert_eq!(disk.info().fault, None);
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_failed_sync_is_reported_on_a_worker_before_it_is_returned() {
     for options in ["", "cached", "write_cache=off", "cached,write_cache=off"] {
         let (_directory, backing) = image(IN_MEMORY, 320 * MIB);
