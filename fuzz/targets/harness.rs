@@ -7,6 +7,15 @@ macro_rules! fuzz {
             init: {
                 let corpus = concat!(env!("CARGO_MANIFEST_DIR"), "/corpus/", env!("CARGO_BIN_NAME"));
                 $harness.plant(corpus.as_ref()).expect("cannot write the seeds");
+                let abort = std::panic::take_hook();
+                std::panic::set_hook(Box::new(move |panic| {
+                    let artifacts = concat!(env!("CARGO_MANIFEST_DIR"), "/artifacts/", env!("CARGO_BIN_NAME"));
+                    let folder = format!("{artifacts}/history-{}", std::process::id());
+                    if let Err(error) = longbus_fuzzing::save_history(folder.as_ref()) {
+                        eprintln!("cannot write {folder}: {error}");
+                    }
+                    abort(panic);
+                }));
             },
             |input: &[u8]| ($harness.run)(input)
         );

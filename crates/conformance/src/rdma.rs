@@ -1,9 +1,9 @@
 //! An NVMe/RDMA host that lays out its bytes by the specification's offsets, not with the
-//! target's code. Each link has an engine of its own, which moves only when the rig steps it.
+//! target's code. A link's engine moves only when the rig steps it.
 
 use std::collections::{HashMap, VecDeque};
 use std::error::Error;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use longbus_target::Target;
@@ -47,6 +47,15 @@ pub struct Rdma {
     pub offer: Option<fn(&mut Parameters)>,
     /// The transport's options.
     pub options: Value,
+    /// One [`engine`] for all links, which connect faster so, but cannot be stalled one by one.
+    pub engine: Option<Device>,
+}
+
+/// An engine that reaches `to`, and moves only when it is polled.
+pub fn engine(to: IpAddr) -> verbs::Result<Device> {
+    let mut options = verbs::Options::default();
+    options.engine.progress = Progress::Caller;
+    Device::towards(to, &options)
 }
 
 impl Fabric for Rdma {
@@ -117,9 +126,7 @@ impl RdmaLink {
         offer: &Parameters,
         seed: u64,
     ) -> Result<Self, Box<dyn Error>> {
-        let mut options = verbs::Options::default();
-        options.engine.progress = Progress::Caller;
-        let device = Device::towards(to.ip(), &options)?;
+        let device = fabric.engine.clone().map_or_else(|| engine(to.ip()), Ok)?;
         let domain = Domain::new(&device)?;
         let mut completions = CompletionQueue::new(&device, 2 * ENTRIES)?;
         let builder = domain.queue_pair(Transport::Rc).send(Size::exact(ENTRIES));

@@ -24,6 +24,7 @@ use std::path::Path;
 use std::{fs, io, panic};
 
 pub use mutate::{mutate_bytes, mutate_json};
+pub use session::save_history;
 
 /// One parser, with what it takes to fuzz it.
 #[derive(Clone, Copy, Debug)]

@@ -3,15 +3,20 @@
 //! The first message is what the third connection offers: its two read depths, then its private data.
 //! Each later one starts with a byte that picks a connection, and says what the rest is. The target
 //! must then still serve another host, and give back every request, buffer and lease.
+//!
+//! A connection costs as much as ten commands, and most changes to an input would end one. So only
+//! one input in [`ROUGH_ONE_IN`] is *rough*, and runs as it is. The others are [tamed](tame) to suit
+//! the connections that are there. An input's own bytes decide which it is.
 
 use std::cell::Cell;
+use std::hash::{DefaultHasher, Hasher};
 use std::time::Duration;
 
-use longbus_conformance::rdma::{CAPSULE_BYTES, Rdma, RdmaLink};
+use longbus_conformance::rdma::{CAPSULE_BYTES, Rdma, RdmaLink, engine};
 use longbus_conformance::{Fabric, Identity, Link, Queue, Rig};
 use longbus_target::Target;
 use longbus_verbs::{Access, Buffer, ExposedMemory, Parameters, RemoteSlice};
-use longbus_wire::opcode::nvm;
+use longbus_wire::opcode::{FABRICS, admin, nvm};
 use longbus_wire::rdma::Keyed;
 use longbus_wire::zerocopy::{FromBytes, IntoBytes};
 use longbus_wire::{Address, Command, Sgl};
@@ -28,6 +33,8 @@ pub const HARNESS: Harness = Harness { run, seeds, mutate: mutate_bytes };
 /// Goes into the host's memory. In a `CAPSULE`, addresses and keys count from that memory's.
 const FILL: u8 = 2 << 2;
 const MEMORY_BYTES: usize = 256 << 10;
+const IN_CAPSULE_BYTES: usize = 4096;
+const ROUGH_ONE_IN: u64 = 16;
 /// The most that the connection manager carries for a host.
 const PRIVATE_BYTES: usize = 56;
 
@@ -44,7 +51,9 @@ struct Offering(Rdma);
 
 impl Fabric for Offering {
     fn listen(&mut self, target: &Target) -> Address {
-        self.0.listen(target)
+        let address = self.0.listen(target);
+        self.0.engine = Some(engine(address.socket.ip()).unwrap());
+        address
     }
 
     fn dial(&mut self, address: &Address, depth: u16, seed: u64) -> Box<dyn Link> {
@@ -57,14 +66,42 @@ fn run(input: &[u8]) {
     successes(input);
 }
 
+fn is_rough(input: &[u8]) -> bool {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(input);
+    hasher.finish().is_multiple_of(ROUGH_ONE_IN)
+}
+
+/// Makes a message one that needs no new connection, and is unlikely to end one.
+fn tame(message: &mut Vec<u8>) {
+    let [how, rest @ ..] = &mut message[..] else { return };
+    let lasts = matches!(rest, [FABRICS | admin::SET_FEATURES | admin::ASYNC_EVENT_REQUEST, ..]);
+    let which = if *how & 3 == ADMIN && !lasts { ADMIN } else { IO };
+    let form = if *how & WAIT == FILL { FILL } else { CAPSULE };
+    *how = which | form | *how & HOLD;
+    if form == FILL {
+        return;
+    }
+    let len = rest.len().clamp(size_of::<Command>(), size_of::<Command>() + IN_CAPSULE_BYTES);
+    message.resize(1 + len, 0);
+    for keyed in descriptors(&mut message[1..]) {
+        // The longest transfer is half of the memory.
+        keyed.address.set(keyed.address.get() % (MEMORY_BYTES as u64 / 2));
+        keyed.key.set(0);
+        keyed.identifier = Keyed::ADDRESS;
+    }
+}
+
 /// Returns how many commands succeeded.
 fn successes(input: &[u8]) -> usize {
     let mut messages = unpack(input);
     let (first, messages) = messages.split_first_mut().expect("there is always one");
-    let options = || json!({ "in_capsule_bytes": 4096, "shared_receives": 64 });
+    let options = || json!({ "in_capsule_bytes": IN_CAPSULE_BYTES, "shared_receives": 64 });
     let fabric = || Offering(Rdma { options: options(), ..Rdma::default() });
-    let mut session = SESSION.with(|kept| Session::take(kept, fabric));
-    if messages.is_empty() {
+    let mut session = SESSION.with(|kept| Session::take(kept, input, fabric));
+    if !is_rough(input) {
+        messages.iter_mut().for_each(tame);
+    } else if messages.is_empty() {
         open(&mut session, INITIALISED, first);
     }
     for message in messages {
@@ -139,14 +176,21 @@ fn await_response(session: &mut Session<ExposedMemory>, queue: Queue) {
 
 /// Makes a capsule's keyed descriptors relative to `memory`.
 fn aim(capsule: &mut [u8], memory: RemoteSlice) {
-    let Ok((command, data)) = Command::mut_from_prefix(capsule) else { return };
-    let all = if command.sgl.identifier == Keyed::LIST { data } else { command.sgl.as_mut_bytes() };
-    for keyed in all.chunks_exact_mut(16).flat_map(Keyed::mut_from_bytes) {
-        if matches!(keyed.identifier, Keyed::ADDRESS | Keyed::INVALIDATE) {
-            keyed.address.set(keyed.address.get().wrapping_add(memory.address));
-            keyed.key ^= memory.key;
-        }
+    for keyed in descriptors(capsule) {
+        keyed.address.set(keyed.address.get().wrapping_add(memory.address));
+        keyed.key ^= memory.key;
     }
+}
+
+/// A capsule's keyed descriptors.
+fn descriptors(capsule: &mut [u8]) -> impl Iterator<Item = &mut Keyed> {
+    let all = match Command::mut_from_prefix(capsule) {
+        Ok((command, data)) if command.sgl.identifier == Keyed::LIST => data,
+        Ok((command, _)) => command.sgl.as_mut_bytes(),
+        Err(_) => &mut [],
+    };
+    let all = all.chunks_exact_mut(16).flat_map(Keyed::mut_from_bytes);
+    all.filter(|keyed| matches!(keyed.identifier, Keyed::ADDRESS | Keyed::INVALIDATE))
 }
 
 /// Turns an NVMe/TCP seed's capsule into ours, whose data may be a list of three parts.
@@ -188,7 +232,17 @@ fn seeds() -> Vec<Vec<u8>> {
         [offer.clone()].into_iter().chain(messages.into_iter().filter_map(ours)).collect()
     };
     let all = with_pieces(all.into_iter().enumerate().map(seed).collect());
-    all.into_iter().chain([vec![offer.clone()]]).map(pack).collect()
+    all.into_iter().chain([vec![offer.clone()]]).map(|seed| pack_as(true, seed)).collect()
+}
+
+/// Packs an input so that it is rough or not, by a number in its offer's reserved bytes.
+fn pack_as(rough: bool, mut messages: Vec<Vec<u8>>) -> Vec<u8> {
+    let offer = messages[0].clone();
+    let mut inputs = (0..=u16::MAX).map(|number| {
+        messages[0] = [&offer[..], &number.to_le_bytes()].concat();
+        pack(&messages)
+    });
+    inputs.find(|input| is_rough(input) == rough).expect("both kinds are common")
 }
 
 #[cfg(test)]
@@ -201,6 +255,16 @@ mod tests {
             // A loaded kernel may deliver late, which the harness does not wait for.
             assert!((0..10).any(|_| successes(seed) >= least), "seed {at}: {}", successes(seed));
         }
-        HARNESS.run_seeded(500);
+        HARNESS.run_seeded(3000);
+    }
+
+    #[test]
+    fn a_wrong_key_reaches_the_target_only_in_a_rough_input() {
+        let mut read = Command::blocks(nvm::READ, 1, 0, 0);
+        read.flags = 0x40;
+        read.sgl = Keyed::new(0, 512, 0x5555).unwrap().into();
+        let messages = vec![vec![], [&[IO | CAPSULE], read.as_bytes()].concat()];
+        assert_eq!(successes(&pack_as(true, messages.clone())), 0);
+        assert!((0..10).any(|_| successes(&pack_as(false, messages.clone())) > 0));
     }
 }

@@ -3,9 +3,12 @@
 //! Making a target or a connection costs far more than most inputs do. So a connection is made when
 //! an input first uses it, and the controller's two stay until an input has spoiled them.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::{fs, io};
 
 use longbus_block::MemoryDisk;
 use longbus_conformance::{Data, Fabric, Identity, NQN, Queue, Rig};
@@ -22,10 +25,27 @@ pub const IO: u8 = 1;
 /// In a Connect's data, this stands for the controller's identifier.
 pub const OWN_CONTROLLER: u16 = 0x1234;
 /// After this many the target is replaced, and with it the reservations that inputs have left.
-const INPUTS: u32 = 1000;
+const INPUTS: usize = 1000;
 
 /// Where a thread keeps a session between inputs. Its checks cannot run as the thread ends.
 pub type Kept<T> = Cell<ManuallyDrop<Option<Session<T>>>>;
+
+/// The inputs that one target has taken.
+type History = Rc<RefCell<Vec<Vec<u8>>>>;
+
+thread_local! {
+    static LATEST: RefCell<History> = RefCell::default();
+}
+
+/// If this thread's harness keeps its target, writes each input that the target has taken into
+/// `folder`. A finding may need them all, in the order of their names.
+pub fn save_history(folder: &Path) -> io::Result<()> {
+    let history = LATEST.with_borrow(Rc::clone);
+    history.borrow().iter().enumerate().try_for_each(|(number, input)| {
+        fs::create_dir_all(folder)?;
+        fs::write(folder.join(format!("{number:04}")), input)
+    })
+}
 
 /// `T` is what the harness keeps for each connection.
 pub struct Session<T> {
@@ -34,13 +54,13 @@ pub struct Session<T> {
     identity: Identity,
     ends: [Option<(Queue, T)>; 4],
     spoiled: [bool; 4],
-    inputs: u32,
+    history: History,
 }
 
 impl<T> Session<T> {
-    /// Takes the session that was kept, or else makes one.
-    pub fn take<F: Fabric>(kept: &Kept<T>, fabric: impl FnOnce() -> F) -> Self {
-        ManuallyDrop::into_inner(kept.take()).unwrap_or_else(|| {
+    /// Takes the session that was kept, or else makes one, to run `input`.
+    pub fn take<F: Fabric>(kept: &Kept<T>, input: &[u8], fabric: impl FnOnce() -> F) -> Self {
+        let session = ManuallyDrop::into_inner(kept.take()).unwrap_or_else(|| {
             let mut rig = Rig::new(fabric());
             add_memory_disks(&rig);
             // With a queue in each poll group, no group lets go of what its transport has set up.
@@ -53,9 +73,12 @@ impl<T> Session<T> {
                 identity: Identity::default(),
                 ends: [const { None }; 4],
                 spoiled: [false; 4],
-                inputs: 0,
+                history: History::default(),
             }
-        })
+        });
+        session.history.borrow_mut().push(input.to_vec());
+        LATEST.set(session.history.clone());
+        session
     }
 
     /// Makes a connection unless it is there. `prepare` sees each new one.
@@ -142,8 +165,7 @@ impl<T> Session<T> {
             self.rig.until(is_idle);
         }
         self.rig.stall(self.bystander, true);
-        self.inputs += 1;
-        if self.inputs < INPUTS {
+        if self.history.borrow().len() < INPUTS {
             kept.set(ManuallyDrop::new(Some(self)));
         }
     }

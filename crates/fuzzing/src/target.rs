@@ -48,7 +48,7 @@ fn replies(input: &[u8]) -> [Vec<u8>; 4] {
     let mut messages = unpack(input);
     let digests = front::<1>(&messages[0]).0[0] & 3;
     let fabric = || Tcp { digests, ..Tcp::default() };
-    let mut session = SESSIONS.with(|all| Session::take(&all[usize::from(digests)], fabric));
+    let mut session = SESSIONS.with(|all| Session::take(&all[usize::from(digests)], input, fabric));
     let mut received = [const { Vec::new() }; 4];
     let mut used = [false; 4];
     for message in &mut messages[1..] {
@@ -240,5 +240,16 @@ mod tests {
             assert!((0..10).any(|_| reached()), "seed {at}");
         }
         HARNESS.run_seeded(3000);
+    }
+
+    #[test]
+    fn the_history_holds_the_inputs_of_the_latest_target_in_order() {
+        // The second has other digests, and so another target.
+        [&[4][..], &[1], &[8]].into_iter().for_each(run);
+        let folder = tempfile::tempdir().unwrap();
+        crate::save_history(folder.path()).unwrap();
+        let saved =
+            ["0000", "0001", "0002"].map(|name| std::fs::read(folder.path().join(name)).ok());
+        assert_eq!(saved, [Some(vec![4]), Some(vec![8]), None]);
     }
 }
