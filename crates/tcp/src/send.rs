@@ -92,7 +92,8 @@ impl Outbox {
         self.framing.put(&mut self.headers, kind::R2T, 0, &header, 0);
     }
 
-    #[inline(always)]
+    // Deep inside the receiver, the compiler takes it for cold code and inlines nothing into it.
+    #[inline(never)]
     pub fn answer(&mut self, cx: &mut Cx<'_>, Answer { completion, request, .. }: Answer) {
         match request {
             Some(request) => self.respond(cx, request, &completion),

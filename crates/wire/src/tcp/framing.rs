@@ -152,8 +152,7 @@ impl Framing {
         let mut header = [0; 128];
         header[..8].copy_from_slice(CommonHeader { pdu_type, flags, hlen, pdo, plen }.as_bytes());
         header[8..hlen.into()].copy_from_slice(specific.as_bytes());
-        // Unlike `extend_from_slice`, this keeps its constant length and makes no call.
-        out.extend((0..8 + size_of::<H>()).map(|at| header[at]));
+        out.extend_from_slice(&header[..hlen.into()]);
         if self.digests | self.peer_pda != 0 {
             self.seal(out, hlen.into());
         }
