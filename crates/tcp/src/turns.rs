@@ -9,6 +9,10 @@ use std::mem;
 
 /// What busy connections may receive together in one round.
 const ROUND_BYTES: u64 = 1 << 20;
+/// The same while they have the thread to themselves.
+const LONG_ROUND_BYTES: u64 = 4 << 20;
+/// They are taken to have it after this many rounds without a light connection.
+const QUIET_ROUNDS: u8 = 64;
 /// The turn of a light connection. One that uses it up is busy.
 const LIGHT_BYTES: u64 = 128 << 10;
 /// Sending counts as this many times less than receiving.
@@ -62,8 +66,8 @@ impl Turn {
 
     /// A busy connection may go on to twice what it used.
     #[inline]
-    fn next_limit(&self) -> u64 {
-        if self.is_busy() { (2 * self.used).min(ROUND_BYTES) } else { LIGHT_BYTES }
+    fn next_limit(&self, round_bytes: u64) -> u64 {
+        if self.is_busy() { (2 * self.used).min(round_bytes) } else { LIGHT_BYTES }
     }
 }
 
@@ -71,6 +75,8 @@ impl Turn {
 pub(crate) struct Round {
     /// What busy connections have been given.
     given: u64,
+    /// The rounds of busy connections since a light one had a turn.
+    quiet: u8,
     /// Those that found no room, oldest first.
     line: VecDeque<u32>,
 }
@@ -89,7 +95,8 @@ impl Round {
             self.line.push_back(index);
             return false;
         }
-        turn.limit = turn.next_limit();
+        self.quiet = if turn.is_busy() { self.quiet } else { 0 };
+        turn.limit = turn.next_limit(self.bytes());
         turn.used = 0;
         true
     }
@@ -97,7 +104,7 @@ impl Round {
     /// Begins the next round, and calls those into it who have waited longest.
     #[inline]
     pub fn next<T>(&mut self, connections: &mut [Option<T>], turn_of: fn(&mut T) -> &mut Turn) {
-        self.given = 0;
+        self.quiet = self.quiet.saturating_add(u8::from(mem::take(&mut self.given) > 0));
         while let Some(&index) = self.line.front() {
             let turn = connections[index as usize].as_mut().map(turn_of);
             if let Some(turn) = turn.filter(|turn| turn.place == Place::InLine) {
@@ -112,15 +119,38 @@ impl Round {
 
     #[inline]
     fn give(&mut self, turn: &Turn) -> bool {
-        let fits = self.given + turn.next_limit() <= ROUND_BYTES;
-        self.given += if fits { turn.next_limit() } else { 0 };
+        let wanted = turn.next_limit(self.bytes());
+        let fits = self.given + wanted <= self.bytes();
+        self.given += if fits { wanted } else { 0 };
         fits
+    }
+
+    #[inline]
+    fn bytes(&self) -> u64 {
+        if self.quiet < QUIET_ROUNDS { ROUND_BYTES } else { LONG_ROUND_BYTES }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rounds_are_long_only_while_no_connection_is_light() {
+        let mut turns = [Some(Turn::new())];
+        let mut round = Round::default();
+        let mut busy_turn = |round: &mut Round| {
+            round.next(&mut turns, |turn| turn);
+            let turn = turns[0].as_mut().unwrap();
+            assert!(round.begin_turn(0, turn));
+            turn.received(turn.receive_limit());
+            turn.receive_limit()
+        };
+        assert_eq!((0..60).map(|_| busy_turn(&mut round)).max(), Some(ROUND_BYTES));
+        assert_eq!((0..60).map(|_| busy_turn(&mut round)).max(), Some(LONG_ROUND_BYTES));
+        assert!(round.begin_turn(1, &mut Turn::new()));
+        assert_eq!(busy_turn(&mut round), ROUND_BYTES);
+    }
 
     #[test]
     fn busy_connections_get_long_turns_in_order_and_a_light_one_gets_every_round() {
