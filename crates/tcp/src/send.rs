@@ -162,7 +162,11 @@ impl Outbox {
         let mut skip = self.data_sent;
         for (index, splice) in self.splices.iter().enumerate() {
             if index == self.locked {
-                gather.push(&self.headers[from..self.start_of(splice)]);
+                // Otherwise the next call starts with a response and a header. Those 48 bytes leave its
+                // data aligned in the socket's pages, where the kernel copies it faster.
+                if self.waiting {
+                    gather.push(&self.headers[from..self.start_of(splice)]);
+                }
                 return;
             }
             let rest = splice.part.start + skip..splice.part.end;
