@@ -9,10 +9,12 @@ mod key;
 mod manual;
 mod monitor;
 mod perf;
+mod progress;
 mod rdma;
 mod remote;
 mod serve;
 mod upgrade;
+mod volumes;
 
 use std::process::ExitCode;
 
@@ -32,6 +34,9 @@ enum Command {
     Serve(serve::Args),
     Status(monitor::status::Args),
     Top(monitor::top::Args),
+    Pool(volumes::pool::Args),
+    Volume(volumes::volume::Args),
+    Snapshot(volumes::snapshot::Args),
     Reopen(monitor::reopen::Args),
     Upgrade(upgrade::Args),
     Config(config::Args),
@@ -51,6 +56,9 @@ fn main() -> ExitCode {
         Command::Serve(args) => serve::run(&args),
         Command::Status(args) => monitor::status::run(&args),
         Command::Top(args) => monitor::top::run(&args),
+        Command::Pool(args) => volumes::pool::run(args),
+        Command::Volume(args) => volumes::volume::run(args),
+        Command::Snapshot(args) => volumes::snapshot::run(args),
         Command::Reopen(args) => monitor::reopen::run(&args),
         Command::Upgrade(args) => upgrade::run(&args),
         Command::Config(args) => config::run(&args),

@@ -11,7 +11,7 @@ use longbus_api::snapshot::Snapshot;
 pub struct Control {
     /// The server's control socket [default: $XDG_RUNTIME_DIR/longbus.sock if that exists, else
     /// /run/longbus/longbus.sock]
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, global = true, value_name = "SOCKET")]
     control: Option<PathBuf>,
 }
 

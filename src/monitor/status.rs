@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::Result;
+use longbus_api::pools::Pool;
 use longbus_api::snapshot::{Controller, Host, Io, Namespace, Path, Snapshot, Subsystem, Trouble};
 
 use super::client::Control;
@@ -42,14 +43,32 @@ pub fn printable(text: &str) -> String {
     text.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
 }
 
+/// A pool's space, or why it is offline.
+pub fn pool_line(pool: &Pool) -> String {
+    let name = printable(&pool.name);
+    if let Some(reason) = &pool.offline {
+        return format!("pool {name}: OFFLINE: {}", printable(reason));
+    }
+    let bytes = [pool.used_bytes, pool.reserved_bytes, pool.free_bytes, pool.promised_bytes];
+    let [used, reserved, free, promised] = bytes.map(size::display);
+    let reserved =
+        if pool.reserved_bytes > 0 { format!(", {reserved} reserved") } else { String::new() };
+    let warning = if pool.nearly_full { ", NEARLY FULL" } else { "" };
+    format!("pool {name}: {used} used{reserved}, {free} free, {promised} promised{warning}")
+}
+
 /// A part of a snapshot, as people read it.
 struct Shown<'a, T>(&'a T);
 
 impl Display for Shown<'_, Snapshot> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Snapshot { pid, version, subsystems, offline, alarms, .. } = self.0;
+        let Snapshot { pid, version, subsystems, pools, offline, alarms, .. } = self.0;
         writeln!(f, "longbus {version}, process {pid}, {} subsystem(s)", subsystems.len())?;
         subsystems.iter().try_for_each(|subsystem| write!(f, "\n{}", Shown(subsystem)))?;
+        if !pools.is_empty() {
+            writeln!(f)?;
+        }
+        pools.iter().try_for_each(|pool| writeln!(f, "{}", pool_line(pool)))?;
         for (heading, troubles) in [("Offline", offline), ("ALARM", alarms)] {
             if !troubles.is_empty() {
                 writeln!(f, "\n{heading}:")?;

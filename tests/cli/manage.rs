@@ -12,6 +12,7 @@ mod settings;
 mod slips;
 mod stalled;
 mod statistics;
+mod volumes;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

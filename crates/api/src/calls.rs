@@ -38,10 +38,14 @@ mod bdev;
 mod framework;
 mod keyring;
 mod longbus;
+mod lvol;
 mod nvmf;
+mod pools;
 
 pub use self::bdev::*;
 pub use self::framework::*;
 pub use self::keyring::*;
 pub use self::longbus::*;
+pub use self::lvol::*;
 pub use self::nvmf::*;
+pub use self::pools::*;

@@ -48,6 +48,7 @@ pub fn default_socket() -> Option<PathBuf> {
 #[derive(Clone, Debug)]
 pub struct Client {
     socket: PathBuf,
+    timeout: Duration,
 }
 
 #[derive(Deserialize)]
@@ -61,17 +62,25 @@ impl Client {
     /// By default it uses the user's own server if there is one, and else the packaged service.
     pub fn new(socket: Option<PathBuf>) -> Self {
         let own = || default_socket().filter(|path| path.exists());
-        Self { socket: socket.or_else(own).unwrap_or_else(|| SERVICE_SOCKET.into()) }
+        Self {
+            socket: socket.or_else(own).unwrap_or_else(|| SERVICE_SOCKET.into()),
+            timeout: TIMEOUT,
+        }
     }
 
-    /// Makes a call, and waits up to 10 s for its reply.
+    /// The same client, waiting this long for each reply instead of 10 s.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Makes a call, and waits for its reply.
     pub fn call<C: Call>(&self, call: &C) -> Result<C::Reply, Error> {
-        self.ask(C::METHOD, call, TIMEOUT).map(|(reply, _)| reply)
+        self.ask(C::METHOD, call, self.timeout).map(|(reply, _)| reply)
     }
 
     /// The same for a method that has no type here, such as `bdev_aio_create`.
     pub fn request(&self, method: &str, params: &Value) -> Result<Value, Error> {
-        self.ask(method, params, TIMEOUT).map(|(reply, _)| reply)
+        self.ask(method, params, self.timeout).map(|(reply, _)| reply)
     }
 
     /// Upgrades the server, and returns once its old process has ended.

@@ -13,6 +13,7 @@
 mod caller;
 pub mod calls;
 mod client;
+pub mod pools;
 pub mod size;
 pub mod snapshot;
 

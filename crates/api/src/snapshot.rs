@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::pools::Pool;
+
 /// The reply to [`GetSnapshot`](crate::calls::GetSnapshot).
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Snapshot {
@@ -16,6 +18,9 @@ pub struct Snapshot {
     pub cpu_seconds: f64,
     /// All but the discovery subsystem.
     pub subsystems: Vec<Subsystem>,
+    /// By name.
+    #[serde(default)]
+    pub pools: Vec<Pool>,
     /// All that could not start, or has failed since.
     pub offline: Vec<Trouble>,
     /// Disks that hosts can still use, and whose data is in danger.

@@ -9,6 +9,7 @@
 mod apply;
 mod disks;
 pub mod opening;
+mod pools;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -25,6 +26,7 @@ use crate::disk::Open;
 use crate::effects::{Announcer, Effects, Joined, Presentation};
 use crate::error::{Error, ErrorKind};
 use crate::model::{Key, Listener, Object, Respelled, Step};
+use crate::pool::Intent;
 use crate::state::{Record, State};
 
 /// The parts of a server that a change acts on.
@@ -44,6 +46,10 @@ pub struct Circumstances {
     pub is_call: bool,
     /// The disks that an earlier process has passed on, by name.
     pub inherited: BTreeMap<String, Arc<dyn Open>>,
+    /// What is to be done to the pools that it opens.
+    pub intent: Intent,
+    /// What that process does not serve. Such a pool is opened only once it has gone.
+    pub unfollowed: BTreeSet<Key>,
 }
 
 pub struct Plan<'a> {
@@ -78,7 +84,9 @@ impl<'a> Plan<'a> {
             reserved,
         };
         let closing = plan.closing_ports(&steps);
-        for step in &mut steps {
+        let mut in_order = Vec::from_iter(&mut steps);
+        in_order.sort_by_key(|step| step.new.as_ref().map(Object::stage));
+        for step in in_order {
             if let Err(error) = plan.prepare(step, &closing) {
                 plan.failures.insert(step.key.clone(), error);
             }
@@ -118,9 +126,14 @@ impl<'a> Plan<'a> {
             return Ok(());
         }
         if let Some(error) = self.failed_need(object) {
-            if let Object::Namespace(namespace) = object {
-                let stand_in = self.disks.stand_in(namespace, &error);
-                self.namespaces.extend(stand_in.map(|it| (step.key.clone(), it)));
+            match object {
+                Object::Namespace(namespace) => {
+                    let stand_in = self.disks.stand_in(namespace, &error);
+                    self.namespaces.extend(stand_in.map(|it| (step.key.clone(), it)));
+                }
+                // It fails without its pool, but finds what its hosts know of it.
+                Object::Disk(volume) => drop(self.disks.open(volume)),
+                _ => {}
             }
             return Err(error);
         }
@@ -131,6 +144,7 @@ impl<'a> Plan<'a> {
             }
             Object::KeyFile(one) => drop(one.read(Ok)?),
             Object::Disk(disk) => self.disks.open(disk)?,
+            Object::Pool(pool) => self.disks.open_pool(pool)?,
             Object::Host(host) => drop(self.keys.insert(step.key.clone(), host.keys.read()?)),
             Object::Namespace(namespace) => {
                 self.namespaces.insert(step.key.clone(), self.disks.present(namespace)?);
@@ -147,6 +161,7 @@ impl<'a> Plan<'a> {
         let current = self.parts.current.lock();
         let is_prepared = |need: &Key| match need {
             Key::Disk(name) => self.disks.has(name),
+            Key::Pool(name) => self.disks.pools.has(name),
             _ => self.transports.iter().any(|it| it.key() == *need),
         };
         let failure = |need: &Key| {

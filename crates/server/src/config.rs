@@ -21,14 +21,17 @@ pub use self::declaration::{Declaration, Known, Settled};
 pub use self::flags::{Exports, Flags};
 use self::options::WithOptions;
 pub use self::tables::TargetTable;
-use self::tables::{File, HostTable, Listen, NamespaceTable, SubsystemTable};
+use self::tables::{File, HostTable, Listen, NamespaceTable, PoolTable, SubsystemTable};
 pub use self::write::to_toml;
-use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Limits, Storage};
+use crate::disk::{Disk, Limits, Storage};
 use crate::error::{Error, shortened};
 use crate::limits;
 use crate::model::ana::Ana;
 use crate::model::keys::{KeyFile, KeyFiles};
-use crate::model::{Discovery, Host, Listener, Model, Namespace, Object, Subsystem, Transport};
+use crate::model::{
+    Command, Discovery, Host, Listener, Model, Namespace, Object, Subsystem, Transport,
+};
+use crate::pool::Definition;
 use crate::value::{Settings, Short, Size, absolute, read_text};
 
 pub const DEFAULT_LISTEN: &str = "tcp://127.0.0.1:4420";
@@ -82,7 +85,7 @@ pub fn check(path: &Path) -> Result<Checked, Error> {
     Ok(Checked {
         warnings,
         subsystems: model.subsystems().count(),
-        namespaces: model.disks().count(),
+        namespaces: model.exports().count(),
         objects: serde_json::json!(model),
     })
 }
@@ -176,9 +179,25 @@ impl Reader<'_> {
         for referral in file.referral {
             self.within(referral, |this, referral| this.add(Object::Referral(referral)))?;
         }
+        file.pool.into_iter().try_for_each(|table| self.pool(table))?;
         let default = DEFAULT_LISTEN.parse().map_err(Error::invalid)?;
         let listen = file.listen.unwrap_or_else(|| vec![Spanned::new(0..0, Short(default))]);
         file.subsystem.into_iter().try_for_each(|table| self.subsystem(table, &listen))
+    }
+
+    fn pool(&mut self, table: Spanned<WithOptions<PoolTable>>) -> Result<(), Error> {
+        let place = self.place(&table.span());
+        let WithOptions { table: PoolTable { name, disk }, options } = table.into_inner();
+        let options = options.into_iter().map(|(key, it)| (key, it.into_inner())).collect();
+        let read = Definition::read(name, &disk, options, self.folder());
+        let command = match read.map_err(|error| error.at(&place))? {
+            (pool, Some(disk)) => {
+                self.claim(&disk.storage, &place)?;
+                Command::AddOn(disk.into(), Object::Pool(pool))
+            }
+            (pool, None) => Command::Add(Object::Pool(pool)),
+        };
+        self.model().apply(command).map_err(|error| error.at(place))
     }
 
     fn listeners(&mut self, nqn: &str, list: Vec<Spanned<Short<Listen>>>) -> Result<(), Error> {
@@ -256,18 +275,23 @@ impl Reader<'_> {
         for (option, value) in options {
             self.within(value, |this, value| storage.configure(&option, value, this.folder()))?;
         }
-        let Some(location) = storage.location().filter(|_| !storage.is_shared()) else {
-            return Ok(storage);
-        };
+        self.claim(&storage, &place).map(|()| storage)
+    }
+
+    /// Refuses storage that is named twice, unless nothing writes to it.
+    fn claim(&mut self, storage: &Storage, place: &str) -> Result<(), Error> {
+        // Only its pool knows whether a volume takes writes.
+        let is_local = !storage.is_shared() && storage.volume().is_none();
+        let Some(location) = storage.location().filter(|_| is_local) else { return Ok(()) };
         if !storage.is_read_only() {
             self.written.insert(location.clone());
         }
-        match self.loaded.storage.insert(location.clone(), (storage.clone(), place.clone())) {
+        match self.loaded.storage.insert(location.clone(), (storage.clone(), place.to_owned())) {
             Some((_, first)) if self.written.contains(&location) => Err(Error::invalid(format!(
                 "{place}: {location:?} is already served at {first}; serve it once, or make both \
                  read_only"
             ))),
-            _ => Ok(storage),
+            _ => Ok(()),
         }
     }
 
@@ -337,7 +361,7 @@ impl Reader<'_> {
             read_bytes: bytes(table.max_read_bandwidth),
             write_bytes: bytes(table.max_write_bandwidth),
         };
-        let block_bytes = table.block_size.map_or(Some(DEFAULT_BLOCK_BYTES), |size| size.0);
+        let block_bytes = table.block_size.map_or(storage.default_block_bytes(), |size| size.0);
         if table.hide_protection && table.protection.is_none() {
             return Err(Error::invalid(
                 "hide_protection needs protection; add that, or leave it out",

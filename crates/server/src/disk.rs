@@ -68,6 +68,7 @@ kinds! {
     memory::Memory,
     null::Null,
     rbd::Rbd,
+    volume::Volume,
 }
 
 pub const DEFAULT_BLOCK_BYTES: u32 = 512;
@@ -87,6 +88,11 @@ impl Storage {
                 class.spelling
             ))),
         }
+    }
+
+    /// A volume has a block size of its own.
+    pub fn default_block_bytes(&self) -> Option<u32> {
+        self.volume().is_none().then_some(DEFAULT_BLOCK_BYTES)
     }
 
     /// Whether `other` names the same bytes, whatever its options.
@@ -146,21 +152,30 @@ pub struct Disk {
     pub protection: Option<Protection>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub passthrough: Option<Passthrough>,
+    /// It was added since a call named a volume. It goes with its namespace, unless it has limits.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub implicit: bool,
 }
 
 impl Disk {
     pub fn new(name: String, storage: Storage) -> Self {
         Self {
             name,
+            block_bytes: storage.default_block_bytes(),
             storage,
-            block_bytes: Some(DEFAULT_BLOCK_BYTES),
             uuid: None,
             uuid_given: false,
             identity: None,
             limits: Limits::default(),
             protection: None,
             passthrough: None,
+            implicit: false,
         }
+    }
+
+    /// The UUID that a pool would know it by.
+    pub fn volume_uuid(&self) -> Option<Uuid> {
+        self.identity.as_ref()?.as_str()?.parse().ok()
     }
 
     pub fn block_size(&self) -> u32 {

@@ -6,6 +6,7 @@ mod disks;
 mod mdns;
 mod namespaces;
 mod passthrough;
+mod pools;
 mod ports;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use longbus_wire::fabrics::DISCOVERY_NQN;
 pub use self::disks::{Disks, OpenDisk};
 pub use self::mdns::Announcer;
 pub use self::namespaces::{Namespaces, Presentation, carry_reservations};
+pub use self::pools::{OpenPool, Pools};
 pub use self::ports::{Joined, Ports};
 use crate::error::Error;
 use crate::model::{Listener, Object, transports};
@@ -25,6 +27,7 @@ pub struct Effects {
     pub target: Arc<Target>,
     pub options: Options,
     pub disks: Disks,
+    pub pools: Pools,
     pub namespaces: Namespaces,
     pub ports: Ports,
 }
@@ -35,6 +38,7 @@ impl Effects {
         transports::register(&target)?;
         Ok(Self {
             disks: Disks::default(),
+            pools: Pools::default(),
             namespaces: Namespaces::new(target.clone()),
             ports: Ports::new(target.clone()),
             target,
@@ -73,6 +77,7 @@ impl Effects {
         match object {
             Object::Transport(one) => target.destroy_transport(&one.name)?,
             Object::Disk(disk) => drop(self.disks.remove(&disk.name)),
+            Object::Pool(pool) => drop(self.pools.remove(&pool.name)),
             Object::Dhchap(_) => target.set_dhchap_policy(Default::default())?,
             Object::Discovery(_) => target.set_discovery_filter(Default::default()),
             Object::KeyFile(_) => {}

@@ -59,7 +59,8 @@ fn call_all(input: &[u8]) -> (Model, Vec<String>) {
         for call in calls {
             let Some(method) = rpc::method(&name(call)) else { continue };
             let params = call["params"].as_object().cloned().unwrap_or_default();
-            let made = method.command(&Scope { current: &current, ports: &[] }, &params);
+            let made =
+                method.command(&Scope { current: &current, ports: &[], volume: None }, &params);
             let Some(command) = made.map(|(command, _)| command).transpose() else { continue };
             let before = current.model.clone();
             let applied = command.and_then(|command| match command {

@@ -5,6 +5,7 @@
 //! only after it has shut the socket and found no such message in it.
 
 mod channel;
+mod pools;
 mod upgrade;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::os::fd::AsFd;
 
 use rustix::process::{Resource, getrlimit};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 pub use self::channel::Channel;
 pub use self::upgrade::upgrade;
@@ -42,6 +44,9 @@ pub enum Message {
     /// With the paused target. The faults are by disk.
     State {
         faults: BTreeMap<String, Fault>,
+        /// Where each pool has left off, by its name.
+        #[serde(default)]
+        pools: BTreeMap<String, Value>,
     },
     Confirmed,
     /// The old process has closed what could not move.
@@ -108,7 +113,7 @@ mod tests {
         let lines = include_str!("handover/messages-v1.jsonl").lines();
         let messages: Vec<Message> =
             lines.map(|line| serde_json::from_str(line).unwrap()).collect();
-        let [Message::Offer(offer), _, Message::State { faults }, _, _, _, _] = &messages[..]
+        let [Message::Offer(offer), _, Message::State { faults, .. }, _, _, _, _] = &messages[..]
         else {
             panic!("{messages:?}")
         };

@@ -38,6 +38,7 @@ mod metrics;
 mod model;
 mod parallel;
 mod params;
+mod pool;
 mod rpc;
 mod server;
 mod service;
@@ -54,6 +55,7 @@ pub use longbus_api as api;
 pub use crate::config::{Checked, Exports, check};
 pub use crate::error::{Error, ErrorKind};
 pub use crate::format::format;
+pub use crate::pool::offline::{PoolReport, check_pool, copy_volume};
 pub use crate::service::{Service, Settings};
 
 /// How long an I/O thread may take to answer a question.

@@ -28,6 +28,7 @@ pub use self::object::{
 pub use self::steps::{Command, Step};
 use crate::disk::Disk;
 use crate::error::Error;
+use crate::pool::Definition;
 
 /// It serialises as the list of its objects. Clones share their memory until one is changed, and
 /// their keys and objects even then.
@@ -61,9 +62,16 @@ impl Model {
         self.objects.get(key).map(Arc::as_ref)
     }
 
-    /// In the order in which they start.
+    /// In the order of their keys.
     pub fn objects(&self) -> impl Iterator<Item = &Object> {
         self.objects.values().map(Arc::as_ref)
+    }
+
+    /// Each after all that it needs.
+    pub fn in_starting_order(&self) -> Vec<&Object> {
+        let mut objects = Vec::from_iter(self.objects());
+        objects.sort_by_key(|object| object.stage());
+        objects
     }
 
     /// The objects that need `key`.
@@ -77,6 +85,21 @@ impl Model {
 
     pub fn disks(&self) -> impl Iterator<Item = &Disk> {
         only!(Disk, self.objects())
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Definition> {
+        let onward = self.objects.range::<Key, _>(Key::Pool(String::new())..);
+        only!(Pool, onward.map(|(_, it)| &**it).take_while(|it| matches!(it, Object::Pool(_))))
+    }
+
+    pub fn pool(&self, name: &str) -> Result<&Definition, Error> {
+        let key = Key::Pool(name.to_owned());
+        only!(Pool, self.get(&key).into_iter()).next().ok_or_else(|| Error::not_found(key))
+    }
+
+    /// The pool that a disk holds.
+    pub fn pool_on(&self, disk: &str) -> Option<&Definition> {
+        only!(Pool, self.users(&Key::Disk(disk.to_owned()))).next()
     }
 
     pub fn subsystems(&self) -> impl Iterator<Item = &Subsystem> {
@@ -257,6 +280,7 @@ fn missing(key: &Key) -> Error {
         Key::Subsystem(nqn) if nqn == DISCOVERY_NQN => Error::invalid(
             "the discovery subsystem is built in and admits every host; it takes only listeners",
         ),
+        Key::Pool(_) => Error::not_found(format!("{key}; make it or declare it first")),
         Key::Transport(_) => Error::not_found(format!("{key}; call nvmf_create_transport first")),
         _ => Error::not_found(key),
     }

@@ -9,10 +9,12 @@ mod bdev_views;
 mod framework;
 mod keyring;
 mod longbus;
+mod lvol;
 mod method;
 mod nvmf;
 mod nvmf_views;
 mod paths;
+mod pools;
 pub mod socket;
 mod tuning;
 
@@ -42,9 +44,11 @@ static METHODS: LazyLock<BTreeMap<String, Method>> = LazyLock::new(|| {
         framework::methods(),
         keyring::methods(),
         longbus::methods(),
+        lvol::methods(),
         nvmf::methods(),
         nvmf_views::methods(),
         paths::methods(),
+        pools::methods(),
         tuning::methods(),
     ];
     tables.into_iter().flatten().map(|method| (method.name.clone(), method)).collect()

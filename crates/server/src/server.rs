@@ -2,7 +2,9 @@
 
 mod declaring;
 mod disks;
+mod pools;
 mod slips;
+mod volumes;
 mod watch;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use self::volumes::{Volumes, implicit_disk, split};
 pub use self::watch::watch;
 use crate::change::opening::loss;
 use crate::change::{Circumstances, Parts, Plan};
@@ -50,6 +53,10 @@ impl Server {
         &self.parts.state
     }
 
+    pub fn volumes(&self) -> Volumes<'_> {
+        Volumes(self)
+    }
+
     /// The model. Hold it briefly, and wait for nothing meanwhile.
     pub fn current(&self) -> MutexGuard<'_, Current> {
         self.parts.current.lock()
@@ -72,7 +79,9 @@ impl Server {
         let steps = |current: &Current| current.model.steps(make(current)?);
         let plan =
             self.plan(Circumstances { is_call: true, ..Default::default() }, steps)?.whole()?;
-        let (key, record) = (plan.steps()[0].key.clone(), plan.record());
+        // A disk comes before what is added on it.
+        let key = plan.steps()[plan.steps().len() - 1].key.clone();
+        let record = plan.record();
         let Some(error) = plan.commit(record)?.remove(&key) else { return Ok(key) };
         // Only an addition starts anything.
         let removal = |current: &Current| current.model.steps(Command::Remove(key.clone()));
@@ -152,6 +161,11 @@ impl Server {
             if let Some(disk) = effects.disks.remove(&name) {
                 self.parts.note_loss(&disk);
             }
+        }
+        // After a failure, commands may still be in a pool.
+        for pool in effects.pools.all().into_iter().filter(|_| stopped.is_ok()) {
+            effects.pools.remove(&pool.definition.name);
+            pool.close();
         }
         Ok(stopped?)
     }

@@ -41,10 +41,14 @@ pub fn of(server: &Server) -> Snapshot {
     let alarms = current.alarms.iter().map(|(name, it)| trouble(&Key::Disk(name.clone()), it));
     let alarms = alarms.collect();
     drop(current);
+    let pools = server.describe_pools();
     let target = &server.effects().target;
     let secure = target.listeners().into_iter().filter(|(_, options)| options["tls"] == true);
     let secure = secure.map(|(address, _)| address).collect();
-    let subsystems = target.subsystems().into_iter().map(|status| {
+    let subsystems = target.subsystems().into_iter().map(|mut status| {
+        if !pools.is_empty() {
+            name_volumes(server, &mut status);
+        }
         let missing = missing.remove(&status.nqn).unwrap_or_default();
         let has_ana =
             server.current().model.subsystem(&status.nqn).is_ok_and(|it| it.ana_reporting);
@@ -56,8 +60,23 @@ pub fn of(server: &Server) -> Snapshot {
         version: env!("CARGO_PKG_VERSION").to_owned(),
         cpu_seconds: cpu.as_secs_f64(),
         subsystems: subsystems.collect(),
+        pools,
         offline,
         alarms,
+    }
+}
+
+/// The target knows a volume by the name that it had when it was exported.
+fn name_volumes(server: &Server, status: &mut SubsystemStatus) {
+    for namespace in &mut status.namespaces {
+        let key = Key::Namespace(status.nqn.clone(), namespace.nsid);
+        let current = server.current();
+        let disk = current.model.namespace(&key).and_then(|it| current.model.disk(&it.disk).ok());
+        let disk = disk.filter(|it| it.storage.volume().is_some()).map(|it| it.name.clone());
+        drop(current);
+        if let Some(info) = disk.and_then(|name| server.effects().disks.info(&name)) {
+            namespace.disk.description = info.description;
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use longbus_api::pools::Pool;
 use longbus_api::snapshot::{Commands, Io, Snapshot, Subsystem, bucket_limit_us};
 
 #[derive(Default, Serialize)]
@@ -15,6 +16,8 @@ pub struct Sample {
     #[serde(flatten)]
     pub rates: Rates,
     pub subsystems: Vec<SubsystemRates>,
+    /// As they were at its end.
+    pub pools: Vec<Pool>,
 }
 
 #[derive(Serialize)]
@@ -68,7 +71,13 @@ impl Sample {
         });
         let subsystems = subsystems.collect();
         let cpu_percent = (new.cpu_seconds - old.cpu_seconds).max(0.0) / seconds * 100.0;
-        Self { seconds, cpu_percent, rates: Rates::of(&all, seconds), subsystems }
+        Self {
+            seconds,
+            cpu_percent,
+            rates: Rates::of(&all, seconds),
+            subsystems,
+            pools: new.pools.clone(),
+        }
     }
 }
 

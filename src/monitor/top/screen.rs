@@ -12,7 +12,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{self, RenderDirection, Sparkline, Table};
 
 use super::rates::{Rates, Sample};
-use crate::monitor::status::printable;
+use crate::monitor::status::{pool_line, printable};
 
 /// Samples kept for each row: a graph's width on a wide terminal.
 const HISTORY: usize = 120;
@@ -58,6 +58,8 @@ pub struct Screen {
     pub hide_idle: bool,
     cpu_percent: f64,
     rows: Vec<Row>,
+    /// A line for each, the fullest first.
+    pools: Vec<String>,
     /// Oldest first.
     history: BTreeMap<(String, String), VecDeque<Rates>>,
     selected: (String, String),
@@ -70,6 +72,7 @@ pub fn plain(sample: &Sample) -> String {
     for row in rows {
         let _ = writeln!(text, "{}", line(&row.name(), width, row.cells()));
     }
+    text.extend(sample.pools.iter().map(|pool| pool_line(pool) + "\n"));
     text
 }
 
@@ -116,7 +119,9 @@ impl Row {
 }
 
 impl Screen {
-    pub fn record(&mut self, sample: Sample) {
+    pub fn record(&mut self, mut sample: Sample) {
+        sample.pools.sort_by_key(|pool| (!pool.nearly_full, pool.free_bytes));
+        self.pools = sample.pools.iter().map(pool_line).collect();
         self.cpu_percent = sample.cpu_percent;
         self.rows = rows(&sample);
         let mut earlier = std::mem::take(&mut self.history);
@@ -149,8 +154,14 @@ impl Screen {
     pub fn draw(&self, frame: &mut Frame<'_>) {
         let (shown, at) = self.shown();
         let graph_height = 1 + (frame.area().height / 4).clamp(1, 10);
-        let parts = [Length(1), Length(1), Length(graph_height), Length(1), Fill(1)];
-        let [help, title, graphs, _, table] = Layout::vertical(parts).areas(frame.area());
+        let pools_height =
+            u16::try_from(self.pools.len()).unwrap_or(u16::MAX).min(frame.area().height / 6);
+        let parts =
+            [Length(1), Length(pools_height), Length(1), Length(graph_height), Length(1), Fill(1)];
+        let [help, pools, title, graphs, _, table] = Layout::vertical(parts).areas(frame.area());
+        for (line, area) in self.pools.iter().zip(pools.rows()) {
+            frame.render_widget(line.as_str(), area);
+        }
         let cpu = self.cpu_percent;
         let idle = if self.hide_idle { "show" } else { "hide" };
         let keys = format!("longbus top   CPU {cpu:.0}%   ↑↓ select   i {idle} idle rows   q quit");

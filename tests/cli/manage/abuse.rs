@@ -2,6 +2,7 @@
 
 mod crowds;
 mod kills;
+mod pools;
 mod power;
 mod storage;
 mod tasks;

@@ -266,7 +266,7 @@ fn disks_made_by_call_have_their_size_and_uuid_and_take_their_namespace_along() 
 }
 
 /// Each limit allows at most ten of these commands a second.
-fn assert_limited(server: &Server, reads: bool, writes: bool) {
+pub fn assert_limited(server: &Server, reads: bool, writes: bool) {
     let mut controller = server.connect();
     let (one, mut queue) = (controller.namespace(1).unwrap(), controller.io_queue(8).unwrap());
     let mut data = vec![0; 128 << 10];

@@ -108,7 +108,9 @@ fn eight_quiet_hosts_cost_little_even_after_a_burst() {
         sleeps < 10.0 && share < 0.005
     });
     assert!(quiet, "wake-ups a thread and second, and share of a core: {seen:?}");
-    let resident_kib: u64 = field(&threads[0], "VmRSS").parse().unwrap();
-    assert!(resident_kib < 32 << 10, "{resident_kib} KiB are resident");
+    // The pages of a debug build's code would outweigh all that it has allocated.
+    let kib = |name| field(&threads[0], name).parse::<u64>().unwrap();
+    let resident_kib = kib("RssAnon") + kib("RssShmem");
+    assert!(resident_kib < 10 << 10, "{resident_kib} KiB are resident");
     hosts.iter().for_each(|host| host.check().unwrap());
 }

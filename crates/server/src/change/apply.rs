@@ -27,7 +27,8 @@ impl Plan<'_> {
         self.reserved.keep();
         self.transports.clear();
         let steps = mem::take(&mut self.reserved.steps);
-        let (in_place, restarted): (Vec<_>, Vec<_>) = steps.iter().partition(|step| step.in_place);
+        let (in_place, mut restarted): (Vec<_>, Vec<_>) =
+            steps.iter().partition(|step| step.in_place);
         let widens =
             |step: &&Step| matches!(&step.new, Some(Object::Subsystem(it)) if it.allow_any_host);
         let (widening, narrowing): (Vec<_>, Vec<_>) = in_place.into_iter().partition(widens);
@@ -35,11 +36,13 @@ impl Plan<'_> {
 
         widening.into_iter().for_each(|step| self.update(step));
         let reuses_number = restarted.iter().any(|step| self.reuses_number(step));
+        restarted.sort_by_key(|step| step.old.as_ref().map(Object::stage));
         let mut kept = self.stop_all(&restarted, &was_offline);
         if reuses_number {
             thread::sleep(NUMBER_REST);
         }
         let mut surprises = BTreeMap::new();
+        restarted.sort_by_key(|step| (step.new.as_ref().map(Object::stage), &step.key));
         for step in restarted {
             let planned = self.failures.remove(&step.key);
             let started = self.start(step, planned.is_some(), &mut kept);
@@ -119,6 +122,10 @@ impl Plan<'_> {
             _ if has_failed => Ok(()),
             Some(Object::Disk(disk)) => {
                 effects.disks.insert(self.disks.take(&disk.name)?);
+                Ok(())
+            }
+            Some(Object::Pool(pool)) => {
+                effects.pools.insert(self.disks.pools.take(&pool.name)?);
                 Ok(())
             }
             Some(Object::Subsystem(subsystem)) => {

@@ -1,6 +1,6 @@
 //! The disks of a change: those that it opens, and those that it closes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,13 +8,16 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::opening::{Opening, loss, observe, sync_growth, watch_syncs};
+use super::pools::PoolPlan;
 use super::{Circumstances, Parts};
 use crate::disk::{Disk, Open};
-use crate::effects::{OpenDisk, Presentation, carry_reservations};
+use crate::effects::{OpenDisk, OpenPool, Presentation, carry_reservations};
 use crate::error::{Error, ErrorKind};
 use crate::model::{Key, Namespace, Object, Step};
 use crate::parallel;
+use crate::pool::{Definition, Intent, local};
 use crate::state::{History, Record};
+use crate::value::quoted;
 
 /// Opening a disk is mostly waiting for its storage.
 const OPENING_THREADS: usize = 8;
@@ -30,12 +33,17 @@ pub struct DiskPlan<'a> {
     parked: Vec<(Disk, Option<Namespace>)>,
     /// What opening each gave, by name, until its step's turn has come.
     opened: BTreeMap<String, Opened>,
+    /// The pools that were on those.
+    parked_pools: Vec<Definition>,
     /// The disks that it starts, by name. One that could not be opened has only its definition.
     incoming: BTreeMap<String, OpenDisk>,
     failed: BTreeMap<String, Disk>,
     /// The UUID that a disk had, if it has been given another.
     renewed: BTreeMap<String, Uuid>,
     histories: BTreeMap<String, History>,
+    /// The disks that had no UUID before it.
+    unknown: BTreeSet<String>,
+    pub pools: PoolPlan<'a>,
 }
 
 struct Outgoing {
@@ -74,10 +82,13 @@ impl<'a> DiskPlan<'a> {
             outgoing,
             parked: Vec::new(),
             opened: BTreeMap::new(),
+            parked_pools: Vec::new(),
             incoming: BTreeMap::new(),
             failed: BTreeMap::new(),
             renewed: BTreeMap::new(),
             histories: BTreeMap::new(),
+            unknown: BTreeSet::new(),
+            pools: PoolPlan::new(&parts.effects.pools, steps),
         };
         if plan.outgoing.is_empty() {
             plan.opened = plan.open_side_by_side(steps);
@@ -90,6 +101,7 @@ impl<'a> DiskPlan<'a> {
         let mut by_location = BTreeMap::<_, Vec<_>>::new();
         for object in steps.iter().filter(|step| !step.in_place).flat_map(|step| &step.new) {
             if let Object::Disk(disk) = object
+                && disk.storage.volume().is_none()
                 && let Some(location) = disk.storage.location()
             {
                 by_location.entry(location).or_default().push(disk);
@@ -120,6 +132,7 @@ impl<'a> DiskPlan<'a> {
     /// Opens a disk, or finds it open, and fills in what that tells of it.
     pub fn open(&mut self, disk: &mut Disk) -> Result<(), Error> {
         let (uuid, mut history) = (disk.uuid, self.history(disk));
+        self.unknown.extend(uuid.is_none().then(|| disk.name.clone()));
         let open = match self.circumstances.inherited.remove(&disk.name) {
             Some(open) => {
                 disk.identity = open.identity();
@@ -143,6 +156,17 @@ impl<'a> DiskPlan<'a> {
         Ok(())
     }
 
+    /// The same for a pool.
+    pub fn open_pool(&mut self, pool: &mut Definition) -> Result<(), Error> {
+        let disk = pool.store.disk().map(|name| self.get(name)).transpose()?;
+        self.pools.open(pool, disk, &self.circumstances)
+    }
+
+    /// The disk that will have this name.
+    fn get(&self, name: &str) -> Result<OpenDisk, Error> {
+        self.incoming.get(name).cloned().map_or_else(|| self.parts.effects.disks.get(name), Ok)
+    }
+
     fn history(&self, disk: &Disk) -> Option<History> {
         let (state, location) = (&self.parts.state, disk.storage.location()?);
         let planned = self.histories.get(&location).cloned();
@@ -152,6 +176,9 @@ impl<'a> DiskPlan<'a> {
 
     /// A disk that is only renamed or moved stays open.
     fn reuse(&mut self, disk: &Disk) -> Option<Outgoing> {
+        if disk.storage.volume().is_some_and(|it| !self.pools.stays_open(&it.pool)) {
+            return None;
+        }
         let alike = self
             .outgoing
             .get_mut(&disk.uuid)
@@ -194,7 +221,8 @@ impl<'a> DiskPlan<'a> {
             disk.uuid_given || namespace.flatten().is_some_and(|it| disk.uuid != Some(it));
         let location = disk.storage.location().filter(|_| self.circumstances.is_call);
         let name = location.unwrap_or_else(|| disk.name.clone());
-        Opening { disk, history, uuid_given, acceptance, name, state: &self.parts.state }
+        let pool = disk.storage.volume().and_then(|it| self.pools.get(&it.pool));
+        Opening { disk, history, uuid_given, acceptance, name, state: &self.parts.state, pool }
     }
 
     /// Closes the outgoing disks that have `disk`'s storage locked, and says whether there were any.
@@ -208,29 +236,65 @@ impl<'a> DiskPlan<'a> {
         let holders: Vec<_> =
             self.outgoing.values_mut().flat_map(|it| it.extract_if(.., holds)).collect();
         let any = !holders.is_empty();
-        for Outgoing { disk, namespace } in holders {
-            let info = disk.open.info();
-            if let Some(fault) = info.fault.filter(|_| self.circumstances.acceptance.is_none()) {
-                return Err(loss(fault, &disk.definition.name));
-            }
-            if let Some(namespace) = &namespace {
-                self.parts.effects.namespaces.park(namespace, &disk.definition, info)?;
-            }
-            self.parts.effects.disks.remove(&disk.definition.name);
-            self.parts.note_loss(&disk);
-            self.parked.push((disk.definition, namespace));
-        }
+        holders.into_iter().try_for_each(|holder| self.park(holder))?;
         Ok(any)
+    }
+
+    fn park(&mut self, Outgoing { disk, namespace }: Outgoing) -> Result<(), Error> {
+        let info = disk.open.info();
+        if let Some(fault) = info.fault.filter(|_| self.circumstances.acceptance.is_none()) {
+            return Err(loss(fault, &disk.definition.name));
+        }
+        if let Some(namespace) = &namespace {
+            self.parts.effects.namespaces.park(namespace, &disk.definition, info)?;
+        }
+        if let Some(pool) = self.pools.take_outgoing_on(&disk.backend()) {
+            self.park_pool(pool)?;
+        }
+        self.parts.effects.disks.remove(&disk.definition.name);
+        self.parts.note_loss(&disk);
+        self.parked.push((disk.definition, namespace));
+        Ok(())
+    }
+
+    fn park_pool(&mut self, pool: OpenPool) -> Result<(), Error> {
+        let name = &pool.definition.name;
+        let is_in_it = |old: &mut Outgoing| {
+            old.disk.definition.storage.volume().is_some_and(|it| it.pool == *name)
+        };
+        let volumes: Vec<_> =
+            self.outgoing.values_mut().flat_map(|it| it.extract_if(.., is_in_it)).collect();
+        volumes.into_iter().try_for_each(|volume| self.park(volume))?;
+        self.parts.effects.pools.remove(name);
+        self.parked_pools.push(pool.definition.clone());
+        pool.close();
+        Ok(())
+    }
+
+    /// Refuses to let hosts write over a pool. They may write any bytes, so a disk is judged only
+    /// until one has had the chance.
+    fn refuse_pool(&self, OpenDisk { open, definition }: &OpenDisk) -> Result<(), Error> {
+        let Disk { name, storage, protection, .. } = definition;
+        let is_first = (self.circumstances.is_call || self.unknown.contains(name))
+            && self.history(definition).is_some_and(|it| it.numbers.is_empty());
+        if !is_first || storage.is_raw() || protection.is_some() {
+            return Ok(());
+        }
+        let Ok(Some(pool)) = local::name_on(&(open.clone() as _)) else { return Ok(()) };
+        let path = storage.to_string();
+        Err(Error::invalid(format!(
+            "{path:?} holds the pool {pool:?}; serve its volumes after `longbus pool open {} {}`, \
+             or its bytes as they are with the option raw",
+            quoted(&pool),
+            quoted(&path)
+        )))
     }
 
     /// A namespace on its disk. One that took its disk's UUID follows that if it is renewed.
     pub fn present(&mut self, namespace: &mut Namespace) -> Result<Presentation, Error> {
         let name = &namespace.disk;
-        let disk = self
-            .incoming
-            .get(name)
-            .cloned()
-            .map_or_else(|| self.parts.effects.disks.get(name), Ok)?;
+        let disk = self.get(name)?;
+        self.refuse_pool(&disk)?;
         if namespace.uuid.is_some() && namespace.uuid.as_ref() == self.renewed.get(name) {
             namespace.uuid = disk.definition.uuid;
         }
@@ -304,17 +368,20 @@ impl<'a> DiskPlan<'a> {
     /// Ends a change that has been applied.
     pub fn close_outgoing(&mut self) {
         self.parked.clear();
+        self.parked_pools.clear();
         for Outgoing { disk, .. } in std::mem::take(&mut self.outgoing).into_values().flatten() {
             if self.circumstances.acceptance.is_none() {
                 self.parts.note_loss(&disk);
             }
         }
+        self.pools.close_outgoing();
     }
 
     fn unpark(&self, mut disk: Disk, namespace: Option<&Namespace>) -> Result<(), Error> {
         let mut history = disk.storage.location().and_then(|at| self.parts.state.history(&at));
         let mut opening = Opening {
             name: disk.name.clone(),
+            pool: disk.storage.volume().and_then(|it| self.parts.effects.pools.get(&it.pool)),
             disk: &mut disk,
             history: &mut history,
             uuid_given: false,
@@ -329,6 +396,26 @@ impl<'a> DiskPlan<'a> {
         effects.disks.insert(disk);
         Ok(())
     }
+
+    fn unpark_all(&self, disks: Vec<(Disk, Option<Namespace>)>) {
+        for (disk, namespace) in disks {
+            let key = Key::Disk(disk.name.clone());
+            if let Err(error) = self.unpark(disk, namespace.as_ref()) {
+                tracing::error!("{key} is offline: {error}");
+                let keys = namespace.iter().map(Namespace::key).chain([key]);
+                self.parts.current.lock().offline.extend(keys.map(|key| (key, error.clone())));
+            }
+        }
+    }
+
+    fn unpark_pool(&self, definition: Definition) -> Result<(), Error> {
+        let effects = &self.parts.effects;
+        let disk = definition.store.disk().map(|name| effects.disks.get(name)).transpose()?;
+        let disk = disk.map(|it| it.backend());
+        let open = definition.store.open(&definition.name, disk.clone(), &Intent::Open)?;
+        effects.pools.insert(OpenPool { open, definition, disk });
+        Ok(())
+    }
 }
 
 fn is_busy(error: &Error) -> bool {
@@ -339,14 +426,18 @@ impl Drop for DiskPlan<'_> {
     fn drop(&mut self) {
         self.opened.clear();
         self.incoming.clear();
-        for (disk, namespace) in std::mem::take(&mut self.parked) {
-            let key = Key::Disk(disk.name.clone());
-            if let Err(error) = self.unpark(disk, namespace.as_ref()) {
+        self.pools.close_incoming();
+        let parked = std::mem::take(&mut self.parked).into_iter();
+        let (volumes, others) = parked.partition(|(disk, _)| disk.storage.volume().is_some());
+        self.unpark_all(others);
+        for pool in std::mem::take(&mut self.parked_pools) {
+            let key = Key::Pool(pool.name.clone());
+            if let Err(error) = self.unpark_pool(pool) {
                 tracing::error!("{key} is offline: {error}");
-                let keys = namespace.iter().map(Namespace::key).chain([key]);
-                self.parts.current.lock().offline.extend(keys.map(|key| (key, error.clone())));
+                self.parts.current.lock().offline.insert(key, error);
             }
         }
+        self.unpark_all(volumes);
     }
 }
 

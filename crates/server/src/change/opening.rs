@@ -1,13 +1,16 @@
 //! Opening a disk, and refusing storage that is not the disk that hosts know by its name.
 
 use std::fmt::Display;
+use std::io;
 use std::sync::Arc;
 
 use longbus_block::Backend;
 use longbus_target::Protection;
 use uuid::Uuid;
 
+use crate::disk::volume::Volume;
 use crate::disk::{DEFAULT_BLOCK_BYTES, Disk, Open};
+use crate::effects::OpenPool;
 use crate::error::{Error, ErrorKind};
 use crate::state::{Fault, History, State};
 use crate::value::quoted;
@@ -32,6 +35,8 @@ pub struct Opening<'a> {
     /// What `longbus reopen` knows it by.
     pub name: String,
     pub state: &'a Arc<State>,
+    /// The pool of a disk that is a volume, unless that is offline.
+    pub pool: Option<OpenPool>,
 }
 
 /// A loss of data, with what to do about it.
@@ -66,12 +71,34 @@ impl Opening<'_> {
     }
 
     fn open_storage(&mut self) -> Result<Arc<dyn Open>, Error> {
+        if let Some(volume) = self.disk.storage.volume().cloned() {
+            return self.open_volume(&volume);
+        }
         let mut disk = self.disk.clone();
         if disk.block_bytes.is_none() {
             disk.block_bytes = Some(disk.storage.sector_bytes()?.unwrap_or(DEFAULT_BLOCK_BYTES));
         }
         let open = disk.storage.open(&disk)?;
         self.disk.block_bytes = disk.block_bytes;
+        Ok(open)
+    }
+
+    fn open_volume(&mut self, volume: &Volume) -> Result<Arc<dyn Open>, Error> {
+        let late = |cause: String| Error::new(ErrorKind::System(io::ErrorKind::NotFound), cause);
+        let pool =
+            self.pool.as_ref().ok_or_else(|| late(format!("pool {:?} is offline", volume.pool)))?;
+        let found = pool.find(&volume.name).map_err(|error| late(error.to_string()))?;
+        if self.disk.block_bytes.is_some_and(|it| it != found.block_bytes)
+            && self.acceptance.is_none()
+        {
+            return Err(Error::invalid(format!(
+                "{:?} has blocks of {} bytes, which cannot change; leave the block size out",
+                found.path(),
+                found.block_bytes
+            )));
+        }
+        let open = pool.open.open_volume(found.uuid).map_err(|error| pool.blame(error))?;
+        self.disk.block_bytes = Some(found.block_bytes);
         Ok(open)
     }
 
@@ -145,9 +172,10 @@ impl Opening<'_> {
             history.fault = None;
             return Ok(());
         }
-        // The other servers of a shared disk go on at the size that it has been given.
-        if size_bytes.is_some_and(|now| now < history.size_bytes) && !self.disk.storage.is_shared()
-        {
+        // The other servers of a shared disk go on at the size that it has been given, and a volume
+        // that is rolled back has its snapshot's.
+        let may_shrink = self.disk.storage.is_shared() || self.disk.storage.volume().is_some();
+        if size_bytes.is_some_and(|now| now < history.size_bytes) && !may_shrink {
             history.fault = Some(Fault::Shrunk);
         }
         let storage = self.disk.storage.to_string();

@@ -38,7 +38,16 @@ pub struct File {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub referral: Vec<Spanned<Referral>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pool: Vec<Spanned<WithOptions<PoolTable>>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub subsystem: Vec<SubsystemTable>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolTable {
+    pub name: String,
+    pub disk: String,
 }
 
 /// Settings of the process, which are read when it starts.

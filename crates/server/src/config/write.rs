@@ -6,15 +6,17 @@ use toml::Spanned;
 use super::default_disk_name;
 use super::options::WithOptions;
 use super::tables::{
-    BlockSize, Discovery, DiskText, File, HostTable, Listen, NamespaceTable, SubsystemTable,
+    BlockSize, Discovery, DiskText, File, HostTable, Listen, NamespaceTable, PoolTable,
+    SubsystemTable,
 };
 use crate::disk::DEFAULT_BLOCK_BYTES;
 use crate::error::Error;
 use crate::model::keys::{Dhchap, KeyFile};
 use crate::model::{Host, Key, Listener, Model, Namespace, Object, Subsystem};
+use crate::pool::Definition;
 use crate::value::{Short, Size};
 
-/// Disks that no namespace serves are left out.
+/// Disks that neither a namespace nor a pool uses are left out.
 pub fn to_toml(model: &Model) -> Result<String, Error> {
     let transports = model.transports().filter(|transport| !transport.settings.is_empty());
     let file = File {
@@ -32,6 +34,7 @@ pub fn to_toml(model: &Model) -> Result<String, Error> {
             },
         },
         referral: model.referrals().cloned().map(bare).collect(),
+        pool: model.pools().map(|one| bare(pool(model, one))).collect(),
         subsystem: model.subsystems().map(|one| subsystem(model, one)).collect::<Result<_, _>>()?,
         ..File::default()
     };
@@ -47,6 +50,12 @@ fn listen(model: &Model, nqn: &str) -> Vec<Spanned<Short<Listen>>> {
         bare(Short(Listen { address, ana_state: ana.state, ana_groups: ana.groups, settings }))
     };
     model.listeners(nqn).into_iter().cloned().map(table).collect()
+}
+
+fn pool(model: &Model, pool: &Definition) -> WithOptions<PoolTable> {
+    let (disk, options) = pool.store.spelling(pool.store.disk().and_then(|it| model.disk(it).ok()));
+    let options = options.into_iter().map(|(key, value)| (key, bare(value))).collect();
+    WithOptions { table: PoolTable { name: pool.name.clone(), disk }, options }
 }
 
 fn subsystem(model: &Model, subsystem: &Subsystem) -> Result<SubsystemTable, Error> {

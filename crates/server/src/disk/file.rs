@@ -1,7 +1,9 @@
 //! A disk that is a file or a block device.
 
 use std::fmt::{self, Display};
+use std::fs::{self, OpenOptions};
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Class, Disk, Inheritance, Kind, Module, Open, Storage};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::params::{Params, compact};
 use crate::value::{Settings, absolute, is_default, quoted, switch};
 
@@ -84,6 +86,10 @@ fn create(params: &mut Params, uring: bool) -> Result<(Storage, Option<u32>), Er
 impl File {
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), ..Self::default() }
+    }
+
+    fn failed(&self, error: io::Error) -> Error {
+        Error::new(ErrorKind::System(error.kind()), format!("{:?}: {error}", self.path))
     }
 
     fn file_options(&self, disk: &Disk) -> FileOptions {
@@ -197,6 +203,36 @@ impl Kind for File {
 
     fn sector_bytes(&self) -> Result<Option<u32>, Error> {
         Ok(longbus_block::sector_bytes(&self.path)?)
+    }
+
+    fn make(&self, size_bytes: u64) -> Result<PathBuf, Error> {
+        let path = &self.path;
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+        let file = file.map_err(|error| match error.kind() {
+            io::ErrorKind::AlreadyExists => {
+                Error::invalid(format!("{path:?} exists; give no size to use it as it is"))
+            }
+            _ => self.failed(error),
+        })?;
+        let sync_name = |()| fs::File::open(path.parent().unwrap_or(path))?.sync_all();
+        let made = file.set_len(size_bytes).and_then(|()| file.sync_all()).and_then(sync_name);
+        made.inspect_err(|_| drop(fs::remove_file(path))).map_err(|error| self.failed(error))?;
+        Ok(path.clone())
+    }
+
+    fn extend(&self, size_bytes: u64) -> Result<(), Error> {
+        let path = &self.path;
+        match self.probe().map_err(|error| self.failed(error))? {
+            _ if self.read_only => Err(Error::invalid(format!("{path:?} is open for reading"))),
+            None => Err(Error::invalid(format!("{path:?} is a device; extend it, and give no size"))),
+            Some(now) if now > size_bytes => {
+                Err(Error::invalid(format!("{path:?} has {now} bytes, and can only grow")))
+            }
+            Some(_) => {
+                let file = OpenOptions::new().write(true).open(path);
+                file.and_then(|it| it.set_len(size_bytes)).map_err(|error| self.failed(error))
+            }
+        }
     }
 
     fn open(&self, disk: &Disk) -> Result<Arc<dyn Open>, Error> {

@@ -3,12 +3,13 @@
 use std::fmt::{Debug, Display};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use longbus_block::Backend;
 use serde_json::{Value, json};
 
+use super::volume::Volume;
 use super::{Disk, Storage};
 use crate::error::Error;
 use crate::params::Params;
@@ -71,6 +72,11 @@ pub trait Kind: Debug + Display {
 
     /// Names storage that outlasts the process. Storage that is made when it is opened has none.
     fn location(&self) -> Option<String> {
+        None
+    }
+
+    /// The volume that it is. Such a disk is opened by its pool, and not by [`open`](Self::open).
+    fn volume(&self) -> Option<&Volume> {
         None
     }
 
@@ -141,6 +147,16 @@ pub trait Kind: Debug + Display {
     /// The block size that the storage itself has, if it has one. This may wait.
     fn sector_bytes(&self) -> Result<Option<u32>, Error> {
         Ok(None)
+    }
+
+    /// Makes storage that is not there yet, and gives the file that it has made. This may wait.
+    fn make(&self, _size_bytes: u64) -> Result<PathBuf, Error> {
+        Err(Error::invalid("only a file is given a size"))
+    }
+
+    /// Makes the storage larger. This may wait.
+    fn extend(&self, _size_bytes: u64) -> Result<(), Error> {
+        Err(Error::invalid("only a file is given a size"))
     }
 
     /// Opens the storage. This may wait.

@@ -16,6 +16,7 @@ use longbus_target::handover::{Ahead, Parcel};
 use sd_notify::NotifyState;
 
 use super::channel::Channel;
+use super::pools::Leaving;
 use super::{Message, Offer, PassedDisk, VARIABLE, grow_descriptor_table};
 use crate::server::Server;
 use crate::state::{Fault, Saved};
@@ -37,6 +38,7 @@ pub fn upgrade(server: &Server, binary: &Path, timeout: Duration) -> Result<Upgr
     let resources = server.succession.begin().context("an upgrade is under way")?;
     let held = server.hold_changes(DRAIN_TIMEOUT)?;
     let own = resources.as_ref().context("the server is starting or stopping")?;
+    let pools = Leaving::prepare(&server.effects().pools, timeout)?;
     let (mut successor, answer) = offer(own, server, held.saved.clone(), binary, timeout)?;
     let Message::Ready { pid, version, takes_ahead } = answer else {
         bail!("the new process answered out of turn")
@@ -46,8 +48,9 @@ pub fn upgrade(server: &Server, binary: &Path, timeout: Duration) -> Result<Upgr
     let door = server.succession.shut();
     let (target, paused_at) = (&server.effects().target, Instant::now());
     target.pause(DRAIN_TIMEOUT)?;
-    let closed_connections =
-        pass_state(server, &mut successor, ahead.as_ref()).inspect_err(|_| target.resume())?;
+    let closed_connections = pass_state(server, &mut successor, ahead.as_ref(), &pools)
+        .inspect_err(|_| target.resume())?;
+    pools.leave();
     let pause_us = paused_at.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
 
     notify(NotifyState::MainPid(pid));
@@ -143,7 +146,12 @@ fn pass_ahead(server: &Server, successor: &mut Successor) -> Result<Ahead> {
 }
 
 /// Returns once the new process serves, with how many connections could not move.
-fn pass_state(server: &Server, successor: &mut Successor, ahead: Option<&Ahead>) -> Result<usize> {
+fn pass_state(
+    server: &Server,
+    successor: &mut Successor,
+    ahead: Option<&Ahead>,
+    pools: &Leaving,
+) -> Result<usize> {
     let target = &server.effects().target;
     let open = connections(server, DRAIN_TIMEOUT)?;
     let parcel = match ahead {
@@ -151,6 +159,7 @@ fn pass_state(server: &Server, successor: &mut Successor, ahead: Option<&Ahead>)
         None => target.save(THREAD_TIMEOUT)?,
     };
     target.release(DRAIN_TIMEOUT)?;
+    let pools = pools.freeze(DRAIN_TIMEOUT)?;
     let mut faults = BTreeMap::new();
     server.effects().disks.visit(|disk| {
         let fault = disk.open.info().fault;
@@ -160,7 +169,7 @@ fn pass_state(server: &Server, successor: &mut Successor, ahead: Option<&Ahead>)
     let moved = parcel.descriptors.len();
     let extra = CONFIRM_TIMEOUT_PER_CONNECTION * moved.try_into().unwrap_or(u32::MAX);
     successor.channel.deadline = Some(Instant::now() + CONFIRM_TIMEOUT + extra);
-    match successor.ask(&Message::State { faults }, parcel)? {
+    match successor.ask(&Message::State { faults, pools }, parcel)? {
         Message::Confirmed => Ok(open.saturating_sub(moved)),
         _ => bail!("the new process answered out of turn"),
     }

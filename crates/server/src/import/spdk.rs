@@ -65,7 +65,8 @@ fn run(current: &mut Current, call: &Call) -> Result<Option<String>, Error> {
     let method = rpc::method(&call.method).filter(|method| method.is_pure());
     let method = method.ok_or_else(|| Error::invalid("Longbus has no counterpart"))?;
     let params = call.params.as_object().cloned().unwrap_or_default();
-    let (command, ignored) = method.command(&Scope { current, ports: &[] }, &params)?;
+    let (command, ignored) =
+        method.command(&Scope { current, ports: &[], volume: None }, &params)?;
     match command {
         Some(Command::Add(Object::Listener(listener))) => current.model.listen(listener)?,
         Some(command) => current.model.apply(command)?,
@@ -107,7 +108,8 @@ fn describe_subsystems(model: &mut Model, report: &mut Report) {
 }
 
 fn describe_namespaces(model: &mut Model, report: &mut Report) {
-    for disk in model.disks().cloned().collect::<Vec<_>>() {
+    let unpooled = model.disks().filter(|disk| model.pool_on(&disk.name).is_none());
+    for disk in unpooled.cloned().collect::<Vec<_>>() {
         let Some(mut namespace) = model.namespace_of(&disk.name).cloned() else {
             report.skip(Key::Disk(disk.name), "no namespace serves it");
             continue;

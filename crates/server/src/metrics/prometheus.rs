@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::fmt::{self, Display, Formatter};
 use std::time::Instant;
 
+use longbus_api::pools::Pool;
 use longbus_api::snapshot::{Commands, Io, Snapshot, bucket_limit_us};
 
 use super::activity::Activity;
@@ -13,7 +14,7 @@ pub struct Page<'a>(pub &'a Snapshot, pub &'a RefCell<[Activity; 2]>);
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Snapshot { version, cpu_seconds, subsystems, offline, alarms, .. } = self.0;
+        let Snapshot { version, cpu_seconds, subsystems, pools, offline, alarms, .. } = self.0;
         let (mut namespaces, mut hosts) = (Vec::new(), Vec::new());
         for subsystem in subsystems {
             let within = label("subsystem", &subsystem.nqn);
@@ -33,6 +34,7 @@ impl Display for Page<'_> {
         )?;
         let danger = "Disks that hosts can use, and whose data is in danger.";
         family(f, "longbus_alarms", danger, [("", alarms.len())])?;
+        space(f, pools)?;
         let disks =
             namespaces.iter().map(|(of, one)| (format!("{of},{}", label("disk", &one.disk)), 1));
         family(f, "longbus_namespace_info", "The disk behind a namespace.", disks)?;
@@ -55,6 +57,22 @@ impl Display for Page<'_> {
         family(f, "longbus_host_controllers", "Connected controllers.", controllers)?;
         traffic(f, "longbus_host", hosts.filter(|it| *it.1).map(|((of, one), _)| (of, &one.io)))
     }
+}
+
+fn space(f: &mut Formatter<'_>, pools: &[Pool]) -> fmt::Result {
+    let online = pools.iter().map(|it| (label("pool", &it.name), u8::from(it.offline.is_none())));
+    family(f, "longbus_pool_online", "1 if the pool can be used, else 0.", online)?;
+    let mut gauge = |name: &str, help, value: fn(&Pool) -> u64| {
+        let open = pools.iter().filter(|it| it.offline.is_none());
+        let samples = open.map(|it| (label("pool", &it.name), value(it)));
+        family(f, &format!("longbus_pool_{name}"), help, samples)
+    };
+    gauge("capacity_bytes", "Room for data: used, reserved and free.", |it| it.capacity_bytes)?;
+    gauge("used_bytes", "What volumes and snapshots hold.", |it| it.used_bytes)?;
+    gauge("reserved_bytes", "Kept for reserved volumes, and unwritten.", |it| it.reserved_bytes)?;
+    gauge("free_bytes", "What any volume may take.", |it| it.free_bytes)?;
+    gauge("promised_bytes", "The sizes of all volumes.", |it| it.promised_bytes)?;
+    gauge("nearly_full", "1 if under a fifth is free, else 0.", |it| it.nearly_full.into())
 }
 
 fn traffic<'a>(

@@ -2,15 +2,29 @@
 
 use longbus_target::MAX_NAMESPACES;
 
-use super::{Listener, Model, Namespace, Object, missing};
+use super::{Key, Listener, Model, Namespace, Object, missing};
+use crate::disk::Disk;
 use crate::error::Error;
 use crate::value::is_default;
 
 impl Model {
     pub(super) fn check(&self, object: &Object) -> Result<(), Error> {
+        self.check_on(None, object)
+    }
+
+    /// `added` is the disk that it needs, if that is not in the model yet.
+    pub(super) fn check_on(&self, added: Option<&Disk>, object: &Object) -> Result<(), Error> {
         object.check()?;
-        if let Some(need) = object.needs().iter().find(|need| self.get(need).is_none()) {
+        let is_added = |need: &Key| added.is_some_and(|it| *need == Key::Disk(it.name.clone()));
+        let is_missing = |need: &&Key| self.get(need).is_none() && !is_added(need);
+        if let Some(need) = object.needs().iter().find(is_missing) {
             return Err(missing(need));
+        }
+        let disk = |name: &str| added.map_or_else(|| self.disk(name), Ok);
+        if let Object::Pool(pool) = object
+            && let Some(name) = pool.store.disk()
+        {
+            check_pool_disk(disk(name)?)?;
         }
         if let Object::Listener(listener) = object {
             self.check_tls(listener)?;
@@ -25,34 +39,21 @@ impl Model {
             }
         }
         if let Object::Namespace(namespace) = object {
-            self.check_reservations(namespace)?;
+            check_reservations(namespace, disk(&namespace.disk)?)?;
         }
         self.check_ana(object)?;
         let key = object.key();
         for thing in object.exclusive() {
             if let Some(holder) = self.holders.get(&*thing).filter(|holder| ***holder != key) {
+                let remedy = match (object, self.get(holder)) {
+                    (Object::Pool(_), _) => "a pool needs a disk of its own",
+                    (_, Some(Object::Pool(_))) => "export the pool's volumes instead",
+                    _ => "give each namespace its own",
+                };
                 return Err(Error::invalid(format!(
-                    "{thing} is already used by {holder}; give each namespace its own"
+                    "{thing} is already used by {holder}; {remedy}"
                 )));
             }
-        }
-        Ok(())
-    }
-
-    fn check_reservations(&self, namespace: &Namespace) -> Result<(), Error> {
-        let storage = &self.disk(&namespace.disk)?.storage;
-        if !storage.is_shared() {
-            return Ok(());
-        }
-        if namespace.reservation_file.is_some() {
-            return Err(Error::invalid(format!(
-                "{storage} keeps its reservations itself, for all its servers; leave their file out"
-            )));
-        }
-        if namespace.disable_reservations {
-            return Err(Error::invalid(format!(
-                "{storage} must obey the reservations made through other gateways; leave them on"
-            )));
         }
         Ok(())
     }
@@ -95,4 +96,39 @@ impl Model {
             ))),
         }
     }
+}
+
+fn check_reservations(namespace: &Namespace, disk: &Disk) -> Result<(), Error> {
+    let storage = &disk.storage;
+    if !storage.is_shared() {
+        return Ok(());
+    }
+    if namespace.reservation_file.is_some() {
+        return Err(Error::invalid(format!(
+            "{storage} keeps its reservations itself, for all its servers; leave their file out"
+        )));
+    }
+    if namespace.disable_reservations {
+        return Err(Error::invalid(format!(
+            "{storage} must obey the reservations made through other gateways; leave them on"
+        )));
+    }
+    Ok(())
+}
+
+fn check_pool_disk(Disk { name, storage, protection, .. }: &Disk) -> Result<(), Error> {
+    let cause = if storage.volume().is_some() {
+        "is a volume itself"
+    } else if storage.is_shared() {
+        "may be written by other servers"
+    } else if storage.location().is_none() && !storage.is_volatile() {
+        "keeps nothing"
+    } else if protection.is_some() {
+        "has protection information"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "disk {name:?} {cause}, so it cannot hold a pool; use a file or device"
+    )))
 }

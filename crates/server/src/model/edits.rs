@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Key, Model, Namespace, Object};
 use crate::disk::Disk;
 use crate::error::Error;
+use crate::pool::Definition;
 
 /// For a location that is now spelled another way: its earlier spelling, by the new one.
 pub type Respelled = BTreeMap<String, String>;
@@ -113,6 +114,11 @@ impl Editor<'_> {
                 self.adopt(&old.clone(), new).then(|| Object::Namespace(self.merge_namespace(new)))
             }
             (Object::Namespace(new), _) => Some(Object::Namespace(self.merge_namespace(new))),
+            (Object::Pool(new), Some(Object::Pool(old))) if old.store != new.store => None,
+            (Object::Pool(new), _) => {
+                let known = self.running.pool(&new.name).ok().filter(|old| old.store == new.store);
+                Some(Object::Pool(Definition { uuid: known.and_then(|it| it.uuid), ..new.clone() }))
+            }
             (Object::Transport(new), Some(old)) if new.settings.is_empty() => Some(old.clone()),
             _ => Some(object.clone()),
         };
@@ -228,7 +234,8 @@ impl Editor<'_> {
                 && self.running.get(&key).is_none()
                 && self.after.get(&key).is_some()
         };
-        let (newcomers, others): (Vec<_>, Vec<_>) = self.model.objects().partition(is_newcomer);
+        let (newcomers, others): (Vec<_>, Vec<_>) =
+            self.model.in_starting_order().into_iter().partition(is_newcomer);
         let mut model = Model::default();
         others.into_iter().try_for_each(|object| model.add(object.clone()))?;
         for object in newcomers {

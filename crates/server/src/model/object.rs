@@ -17,10 +17,11 @@ use super::keys::{Dhchap, KeyFile, KeyFiles};
 use super::transports;
 use crate::disk::Disk;
 use crate::error::Error;
+use crate::pool::Definition;
 use crate::value::{Hex, Settings, is_default, text};
 
-/// Names an object. Objects start in this order and stop in the reverse, so that a host which
-/// reaches a listener finds everything behind it.
+/// Names an object. Objects start in this order within each [`Stage`] and stop in the reverse, so
+/// that a host which reaches a listener finds everything behind it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Key {
@@ -29,6 +30,7 @@ pub enum Key {
     Discovery,
     Keyring(String),
     Disk(String),
+    Pool(String),
     Subsystem(String),
     /// The subsystem, then the host.
     Host(String, String),
@@ -46,6 +48,7 @@ impl Display for Key {
             Self::Discovery => f.write_str("discovery filter"),
             Self::Keyring(name) => write!(f, "key {name:?}"),
             Self::Disk(name) => write!(f, "disk {name:?}"),
+            Self::Pool(name) => write!(f, "pool {name:?}"),
             Self::Subsystem(nqn) => write!(f, "subsystem {nqn:?}"),
             Self::Host(nqn, host) => write!(f, "host {host:?} in {nqn:?}"),
             Self::Namespace(nqn, nsid) => write!(f, "namespace {nsid} in {nqn:?}"),
@@ -64,6 +67,7 @@ pub enum Object {
     Discovery(Discovery),
     KeyFile(KeyFile),
     Disk(Disk),
+    Pool(Definition),
     Subsystem(Subsystem),
     Host(Host),
     Namespace(Namespace),
@@ -72,7 +76,25 @@ pub enum Object {
     Mdns,
 }
 
+/// The disks that are volumes start after their pools, which start after the other disks.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Storage,
+    Service,
+}
+
 impl Object {
+    pub fn stage(&self) -> Stage {
+        match self {
+            Self::Disk(one) if one.storage.volume().is_some() => Stage::Service,
+            Self::Transport(_) | Self::Dhchap(_) | Self::Discovery(_) | Self::KeyFile(_) => {
+                Stage::Storage
+            }
+            Self::Disk(_) | Self::Pool(_) => Stage::Storage,
+            _ => Stage::Service,
+        }
+    }
+
     pub fn key(&self) -> Key {
         match self {
             Self::Transport(one) => Key::Transport(one.name.clone()),
@@ -80,6 +102,7 @@ impl Object {
             Self::Discovery(_) => Key::Discovery,
             Self::KeyFile(one) => Key::Keyring(one.name.clone()),
             Self::Disk(one) => Key::Disk(one.name.clone()),
+            Self::Pool(one) => Key::Pool(one.name.clone()),
             Self::Subsystem(one) => Key::Subsystem(one.nqn.clone()),
             Self::Host(one) => Key::Host(one.subsystem.clone(), one.nqn.clone()),
             Self::Namespace(one) => one.key(),
@@ -93,6 +116,10 @@ impl Object {
     pub fn needs(&self) -> Vec<Key> {
         let subsystem = |nqn: &String| Key::Subsystem(nqn.clone());
         match self {
+            Self::Disk(one) => {
+                Vec::from_iter(one.storage.volume().map(|it| Key::Pool(it.pool.clone())))
+            }
+            Self::Pool(one) => Vec::from_iter(one.store.disk().map(|it| Key::Disk(it.to_owned()))),
             Self::Host(one) => vec![subsystem(&one.subsystem)],
             Self::Namespace(one) => vec![subsystem(&one.subsystem), Key::Disk(one.disk.clone())],
             Self::Listener(one) => {
@@ -106,7 +133,11 @@ impl Object {
 
     /// What no other object may have too, in words.
     pub(super) fn exclusive(&self) -> Vec<String> {
-        let Self::Namespace(one) = self else { return Vec::new() };
+        let one = match self {
+            Self::Namespace(one) => one,
+            Self::Pool(_) => return self.needs().iter().map(Key::to_string).collect(),
+            _ => return Vec::new(),
+        };
         let nguid = one.nguid.or(one.uuid.map(|uuid| Hex(uuid.into_bytes())));
         let nguid = nguid.and_then(Hex::nonzero);
         let identifiers = [
@@ -145,6 +176,7 @@ impl Object {
             Self::Dhchap(one) => one.policy().map(drop),
             Self::KeyFile(one) => one.check(),
             Self::Disk(one) => one.check(),
+            Self::Pool(one) => one.check(),
             Self::Subsystem(one) if one.nqn == DISCOVERY_NQN => {
                 Err(Error::invalid("the discovery subsystem is built in; choose another name"))
             }

@@ -3,11 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::{Key, Model, Object, missing};
+use crate::disk::Disk;
 use crate::error::{Error, ErrorKind};
+use crate::value::is_default;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     Add(Object),
+    /// Adds a disk, and an object that needs it.
+    AddOn(Box<Disk>, Object),
     /// Replaces the object that has the same key.
     Change(Object),
     /// Adds or replaces each of these, none of which needs another.
@@ -47,12 +51,16 @@ impl Model {
     pub fn steps(&self, command: Command) -> Result<Vec<Step>, Error> {
         match command {
             Command::Add(object) => {
-                let key = object.key();
-                if self.objects.contains_key(&key) {
-                    return Err(Error::new(ErrorKind::Exists, format!("{key} already exists")));
-                }
+                let key = self.vacant(object.key())?;
                 self.check(&object)?;
                 Ok(vec![Step::new(key, None, Some(object))])
+            }
+            Command::AddOn(disk, object) => {
+                let key = self.vacant(object.key())?;
+                self.check_on(Some(&disk), &object)?;
+                let mut steps = self.steps(Command::Add(Object::Disk(*disk)))?;
+                steps.push(Step::new(key, None, Some(object)));
+                Ok(steps)
             }
             Command::Change(object) => {
                 let key = object.key();
@@ -77,9 +85,47 @@ impl Model {
             Command::Remove(key) => {
                 self.get(&key).ok_or_else(|| missing(&key))?;
                 let removal = |key: Key| Step::new(key.clone(), self.get(&key).cloned(), None);
-                Ok(self.with_users([key]).into_iter().map(removal).collect())
+                let mut keys = self.with_users([key.clone()]);
+                self.refuse_in_use(&key, &keys)?;
+                let idle = Vec::from_iter(keys.iter().filter_map(|key| self.own_disk(key)));
+                keys.extend(idle);
+                Ok(keys.into_iter().map(removal).collect())
             }
         }
+    }
+
+    fn vacant(&self, key: Key) -> Result<Key, Error> {
+        match self.get(&key) {
+            Some(_) => Err(Error::new(ErrorKind::Exists, format!("{key} already exists"))),
+            None => Ok(key),
+        }
+    }
+
+    /// A pool does not go along with its disk, nor the namespaces of its volumes with a pool.
+    fn refuse_in_use(&self, key: &Key, users: &BTreeSet<Key>) -> Result<(), Error> {
+        let stays = |user: &&Key| {
+            matches!((key, user), (Key::Disk(_), Key::Pool(_)) | (Key::Pool(_), Key::Namespace(..)))
+        };
+        match users.iter().find(stays) {
+            Some(user) => Err(Error::new(
+                ErrorKind::System(std::io::ErrorKind::ResourceBusy),
+                format!("{key} is in use by {user}; remove that first"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The disk that is there only for an object.
+    fn own_disk(&self, key: &Key) -> Option<Key> {
+        let name = match self.get(key)? {
+            Object::Pool(pool) => pool.store.disk().filter(|_| pool.owns_disk)?,
+            Object::Namespace(namespace) => {
+                let disk = self.disk(&namespace.disk).ok()?;
+                (disk.implicit && is_default(&disk.limits)).then_some(&disk.name)?
+            }
+            _ => return None,
+        };
+        Some(Key::Disk(name.to_owned()))
     }
 
     /// Carries out steps that were checked.

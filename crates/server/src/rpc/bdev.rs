@@ -17,7 +17,7 @@ use crate::server::Server;
 pub const MIB: u64 = 1 << 20;
 
 pub fn methods() -> Vec<Method> {
-    let mut methods = vec![Method::change(set_limits)];
+    let mut methods = vec![Method::change(set_limits).naming_disk(|params| params.get("name"))];
     for &module in CLASSES.iter().flat_map(|class| class.modules) {
         let name = |verb| format!("bdev_{}_{verb}", module.name);
         let name_of = |key| if let Key::Disk(name) = key { Some(name) } else { None };
@@ -161,7 +161,7 @@ fn rescan(module: &Module, server: &Server, Rescan { name }: Rescan) -> Result<b
 }
 
 fn set_limits(scope: &Scope<'_>, call: SetQosLimit) -> Result<Command, Error> {
-    let mut disk = scope.model.disk(&call.name)?.clone();
+    let mut disk = scope.disk(&call.name)?.0.clone();
     let limits = &mut disk.limits;
     for (amount, limit, unit) in [
         (call.rw_ios_per_sec, &mut limits.commands, 1),
@@ -173,5 +173,5 @@ fn set_limits(scope: &Scope<'_>, call: SetQosLimit) -> Result<Command, Error> {
             *limit = product(amount, unit)?;
         }
     }
-    Ok(Command::Change(Object::Disk(disk)))
+    Ok(Command::Set(vec![Object::Disk(disk)]))
 }

@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use longbus_api::calls::{GetBdevs, GetIostat};
+use longbus_api::pools::Volume;
 use longbus_target::IoTotals;
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 
 use super::bdev::MIB;
+use super::lvol::Lvols;
 use super::method::{Codes, Method};
 use crate::current::Current;
 use crate::disk::{Disk, Limits};
 use crate::error::Error;
-use crate::model::{Key, Model};
+use crate::model::Key;
 use crate::params::compact;
-use crate::server::Server;
+use crate::server::{Server, implicit_disk};
 
 /// Our ticks are nanoseconds.
 pub const TICK_RATE: u64 = 1_000_000_000;
@@ -47,35 +49,61 @@ const NO_IO_TYPES: [&str; 15] = [
     "zone_management",
 ];
 
-/// The disks that are named, or else all.
-fn chosen<'a>(model: &'a Model, names: &[String]) -> Result<Vec<&'a Disk>, Error> {
-    match names {
-        [] => Ok(model.disks().collect()),
-        _ => names.iter().map(|name| model.disk_or_alias(name)).collect(),
+/// A disk by its name or UUID, or the one that stands for a volume.
+fn named(server: &Server, name: &str) -> Result<Disk, Error> {
+    let volume = server.volumes().disk_for(name)?;
+    volume.map_or_else(|| server.current().model.disk_or_alias(name).cloned(), Ok)
+}
+
+/// Every disk, and one for each volume of which none has been made.
+fn all(server: &Server, lvols: &Lvols) -> Result<Vec<Disk>, Error> {
+    let mut disks = Vec::from_iter(server.current().model.disks().cloned());
+    let made = BTreeSet::from_iter(disks.iter().filter_map(Disk::volume_uuid));
+    for volume in lvols.volumes.values().filter(|it| !made.contains(&it.uuid)) {
+        disks.push(implicit_disk(&server.pool(&volume.pool)?, volume)?);
     }
+    Ok(disks)
 }
 
 fn get_bdevs(server: &Server, GetBdevs { name }: GetBdevs) -> Result<Value, Error> {
+    let (disks, lvols) = match name {
+        Some(name) => {
+            let disk = named(server, &name)?;
+            let lvols = disk.volume_uuid().map(|uuid| Lvols::around(server, uuid)).transpose()?;
+            (vec![disk], lvols.unwrap_or_default())
+        }
+        None => {
+            let lvols = Lvols::all(server)?;
+            (all(server, &lvols)?, lvols)
+        }
+    };
     let current = server.current();
-    let disks = chosen(&current.model, name.as_slice())?;
-    Ok(disks.into_iter().map(|disk| describe(server, &current, disk)).collect())
+    let entry = |disk: &Disk| {
+        let volume = disk.volume_uuid().and_then(|uuid| lvols.volumes.get(&uuid));
+        let mut bdev = describe(server, &current, disk, volume);
+        volume.inspect(|volume| lvols.describe(volume, &mut bdev));
+        bdev
+    };
+    Ok(disks.iter().map(entry).collect())
 }
 
-fn describe(server: &Server, current: &Current, disk: &Disk) -> Value {
-    let info = server.effects().disks.info(&disk.name);
-    let writable = info.as_ref().is_some_and(|info| !info.read_only);
+fn describe(server: &Server, current: &Current, disk: &Disk, volume: Option<&Volume>) -> Value {
+    let open = server.effects().disks.info(&disk.name).map(|it| (it.size_bytes, it.read_only));
+    let found = open.or(volume.map(|it| (it.size_bytes, it.read_only)));
+    let (size_bytes, read_only) = found.unwrap_or((0, true));
+    let writable = !read_only;
     let mut io_types = json!({
         "read": true, "compare": true, "flush": true, "reset": true,
         "write": writable, "unmap": writable, "write_zeroes": writable,
     });
     NO_IO_TYPES.iter().for_each(|name| io_types[name] = json!(false));
-    let claimed = current.model.namespace_of(&disk.name).is_some();
+    let claimed = current.model.users(&Key::Disk(disk.name.clone())).next().is_some();
     let mut object = compact(json!({
         "name": disk.name,
         "aliases": disk.uuid.as_slice(),
         "product_name": disk.storage.module().product_name,
         "block_size": disk.block_size(),
-        "num_blocks": info.map_or(0, |info| disk.blocks_in(info.size_bytes)),
+        "num_blocks": found.map_or(0, |_| disk.blocks_in(size_bytes)),
         "preferred_write_alignment": 0,
         "preferred_write_granularity": 0,
         "optimal_write_size": 0,
@@ -105,8 +133,11 @@ pub fn limits_json(limits: &Limits) -> Value {
 
 fn get_iostat(server: &Server, GetIostat { name, names }: GetIostat) -> Result<Value, Error> {
     let names: Vec<_> = names.into_iter().flatten().chain(name).collect();
+    let disks = match names[..] {
+        [] => all(server, &Lvols::all(server)?)?,
+        _ => names.iter().map(|name| named(server, name)).collect::<Result<_, _>>()?,
+    };
     let model = &server.current().model;
-    let disks = chosen(model, &names)?;
     let served = disks.iter().filter_map(|disk| model.namespace_of(&disk.name));
     let mut totals = BTreeMap::new();
     for nqn in served.map(|namespace| &namespace.subsystem).collect::<BTreeSet<_>>() {
@@ -114,7 +145,7 @@ fn get_iostat(server: &Server, GetIostat { name, names }: GetIostat) -> Result<V
         let namespaces = status.into_iter().flat_map(|status| status.namespaces);
         totals.extend(namespaces.map(|one| ((nqn, one.nsid), one.io)));
     }
-    let disks = disks.into_iter().map(|Disk { name, .. }| {
+    let disks = disks.iter().map(|Disk { name, .. }| {
         let served = model.namespace_of(name).map(|one| (&one.subsystem, one.nsid));
         iostat(name, served.and_then(|key| totals.get(&key)).unwrap_or(&IoTotals::default()))
     });

@@ -10,11 +10,12 @@ use super::bdev_views::limits_json;
 use super::method::Method;
 use super::nvmf_views::{referral_json, transport_json};
 use super::tuning::filter_text;
-use super::{METHODS, keyring, paths};
+use super::{METHODS, keyring, paths, pools};
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::model::{Model, Object};
 use crate::params::compact;
+use crate::pool::Definition;
 use crate::server::Server;
 use crate::value::is_default;
 
@@ -65,7 +66,8 @@ fn get_config(
     }
     let model = server.current().model.clone();
     let calls = model
-        .objects()
+        .in_starting_order()
+        .into_iter()
         .flat_map(|object| calls(&model, object))
         .filter(|(method, _)| method.starts_with(&name));
     Ok(calls
@@ -77,6 +79,7 @@ fn get_config(
 fn calls(model: &Model, object: &Object) -> Vec<(String, Value)> {
     let (method, params) = match object {
         Object::Disk(disk) => return disk_calls(disk),
+        Object::Pool(pool) => (pools::RESTORE, json!(Definition { uuid: None, ..pool.clone() })),
         Object::KeyFile(_) => return Vec::new(),
         Object::Dhchap(one) => (
             "nvmf_set_config",

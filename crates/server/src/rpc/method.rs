@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::current::Current;
+use crate::disk::Disk;
 use crate::error::{Error, ErrorKind};
 use crate::model::{Command, Key};
 use crate::params::Params;
@@ -27,6 +28,8 @@ pub struct Method {
     /// Deals with the parameters of SPDK's that have no counterpart here.
     others: fn(&mut Params) -> Result<(), Error>,
     codes: Codes,
+    /// Finds the parameter that names a disk, for which a volume's name may stand.
+    disk_name: fn(&Settings) -> Option<&Value>,
 }
 
 type Make = Box<dyn Fn(&Scope<'_>, &mut Params) -> Result<Command, Error> + Send + Sync>;
@@ -46,13 +49,26 @@ pub struct Scope<'a> {
     pub current: &'a Current,
     /// Each open port's address as it was asked for, and as it was bound.
     pub ports: &'a [(Address, Address)],
+    /// The disk of the volume that the call names.
+    pub volume: Option<&'a Disk>,
 }
 
 impl Scope<'_> {
+    /// The disk that the call names, and whether it is yet to be added.
+    pub fn disk(&self, name: &str) -> Result<(&Disk, bool), Error> {
+        let Some(volume) = self.volume else { return Ok((self.model.disk_or_alias(name)?, false)) };
+        Ok(self.model.disk(&volume.name).map_or((volume, true), |disk| (disk, false)))
+    }
+
     /// A listener that asked for port 0 is named by the port that it got.
     pub fn listener(&self, nqn: String, bound: Address) -> Key {
+        Key::Listener(self.asked(bound), nqn)
+    }
+
+    /// The address that a port was asked for by.
+    pub fn asked(&self, bound: Address) -> Address {
         let asked = self.ports.iter().find(|(_, at)| *at == bound).map(|(asked, _)| asked.clone());
-        Key::Listener(asked.unwrap_or(bound), nqn)
+        asked.unwrap_or(bound)
     }
 }
 
@@ -89,7 +105,14 @@ fn into_value<R: Serialize + 'static>(mut reply: R) -> Value {
 
 impl Method {
     fn new(name: impl Into<String>, role: Role, handler: Handler) -> Self {
-        Self { name: name.into(), role, handler, others: |_| Ok(()), codes: Codes::Plain }
+        Self {
+            name: name.into(),
+            role,
+            handler,
+            others: |_| Ok(()),
+            codes: Codes::Plain,
+            disk_name: |_| None,
+        }
     }
 
     /// A change that is answered with `true`.
@@ -151,6 +174,10 @@ impl Method {
         Self { others, ..self }
     }
 
+    pub fn naming_disk(self, disk_name: fn(&Settings) -> Option<&Value>) -> Self {
+        Self { disk_name, ..self }
+    }
+
     pub fn with_codes(self, codes: Codes) -> Self {
         Self { codes, ..self }
     }
@@ -177,6 +204,8 @@ impl Method {
 
     /// Returns its reply, and what it has ignored.
     pub fn call(&self, server: &Server, values: Settings) -> Result<(Value, Vec<String>), Error> {
+        let name = (self.disk_name)(&values).and_then(Value::as_str);
+        let volume = name.map(|name| server.volumes().disk_for(name)).transpose()?.flatten();
         let mut params = Params::new(values);
         (self.others)(&mut params)?;
         match &self.handler {
@@ -184,7 +213,10 @@ impl Method {
                 let (ports, mut ignored) = (server.effects().ports.addresses(), Vec::new());
                 let key = server.execute(|current| {
                     let mut params = params.clone();
-                    let command = make(&Scope { current, ports: &ports }, &mut params)?;
+                    let command = make(
+                        &Scope { current, ports: &ports, volume: volume.as_ref() },
+                        &mut params,
+                    )?;
                     ignored = params.finish()?;
                     Ok(command)
                 })?;

@@ -39,7 +39,8 @@ pub fn methods() -> Vec<Method> {
         }),
         Method::change(|_, DeleteSubsystem { nqn }| Ok(Command::Remove(Key::Subsystem(nqn)))),
         Method::change(allow_any_host),
-        Method::change_with_reply(add_namespace, nsid_of),
+        Method::change_with_reply(add_namespace, nsid_of)
+            .naming_disk(|params| params.get("namespace")?.get("bdev_name")),
         Method::change(|_, RemoveNamespace { nqn, nsid }| {
             Ok(Command::Remove(Key::Namespace(nqn, nsid)))
         }),
@@ -158,11 +159,11 @@ fn add_namespace(
     scope: &Scope<'_>,
     AddNamespace { nqn, namespace }: AddNamespace,
 ) -> Result<Command, Error> {
-    let disk = scope.model.disk_or_alias(&namespace.bdev_name)?;
+    let (disk, is_new) = scope.disk(&namespace.bdev_name)?;
     let is_free = |nsid: &u32| scope.is_free(&Key::Namespace(nqn.clone(), *nsid));
     let nsid = namespace.nsid.filter(|nsid| *nsid != 0).or_else(|| (1..).find(is_free));
     let file = namespace.ptpl_file.map(|path| absolute(Path::new(""), &path)).transpose();
-    Ok(Command::Add(Object::Namespace(Namespace {
+    let object = Object::Namespace(Namespace {
         nsid: nsid.unwrap_or_default(),
         subsystem: nqn,
         disk: disk.name.clone(),
@@ -175,7 +176,8 @@ fn add_namespace(
         hosts: (namespace.no_auto_visible == Some(true)).then(Default::default),
         disable_reservations: namespace.disable_reservations == Some(true),
         reservation_file: file.map_err(|error| error.at("ptpl_file"))?,
-    })))
+    });
+    Ok(if is_new { Command::AddOn(disk.clone().into(), object) } else { Command::Add(object) })
 }
 
 /// SPDK takes zeros for "not given". Only the word `none` asks for no identifier.
@@ -188,7 +190,7 @@ fn identifier<const BYTES: usize>(
     Ok(id.nonzero().or(text.eq_ignore_ascii_case("none").then_some(id)))
 }
 
-fn add_listener(_: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
+fn add_listener(scope: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
     let tls = match call.sock_impl.as_deref() {
         Some("ssl") => true,
         None | Some("posix" | "uring") => call.secure_channel == Some(true),
@@ -198,7 +200,7 @@ fn add_listener(_: &Scope<'_>, call: AddListener) -> Result<Command, Error> {
             )));
         }
     };
-    let mut listener = Listener::new(&call.nqn, address::read(&call.listen_address)?);
+    let mut listener = Listener::new(&call.nqn, scope.asked(address::read(&call.listen_address)?));
     listener.settings.extend(tls.then(|| ("tls".to_owned(), true.into())));
     listener.ana.state = call.ana_state.map(paths::ana_state).transpose()?.unwrap_or_default();
     Ok(Command::Add(Object::Listener(listener)))

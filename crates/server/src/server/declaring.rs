@@ -11,6 +11,7 @@ use crate::disk::Disk;
 use crate::error::{Error, ErrorKind};
 use crate::lock;
 use crate::model::{Edited, Key, Model, Object, Respelled};
+use crate::pool::Intent;
 use crate::state::{Record, Saved};
 
 const IN_USE: ErrorKind = ErrorKind::System(io::ErrorKind::AddrInUse);
@@ -136,6 +137,8 @@ impl Server {
         postponed: &BTreeSet<Key>,
         offline: &BTreeSet<Key>,
     ) -> Result<Record, Error> {
+        let circumstances =
+            Circumstances { intent: Intent::Follow, unfollowed: offline.clone(), ..circumstances };
         let mut now = saved.model.clone();
         postponed.iter().for_each(|key| now.set(key, None));
         let plan = self.plan(circumstances, |current| Ok(current.model.steps_to(&now, [])))?;

@@ -27,7 +27,7 @@ pub fn refuse_breakage(plan: &Plan<'_>, offline: &BTreeMap<Key, Error>) -> Resul
     for step in plan.steps().iter().filter(|step| !offline.contains_key(&step.key)) {
         let Some(error) = plan.failures.get(&step.key) else { continue };
         let may_come = match step.key {
-            Key::Disk(_) | Key::Namespace(..) => true,
+            Key::Disk(_) | Key::Pool(_) | Key::Namespace(..) => true,
             Key::Listener(..) => error.kind == NOT_UP,
             _ => false,
         };

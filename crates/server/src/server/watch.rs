@@ -115,12 +115,20 @@ fn start_round(server: Arc<Server>, under_way: &Arc<Mutex<BTreeSet<Key>>>) {
     }
 }
 
-/// The disks that may yet come, and the listeners of each address that may.
+/// The disks and pools that may yet come, and the listeners of each address that may.
 fn awaited(server: &Server) -> Vec<Vec<Key>> {
     let current = server.current();
+    // What needs a disk or a pool that is offline starts with that.
+    let is_next = |key: &&Key| {
+        let needs = current.model.get(key).map(Object::needs).unwrap_or_default();
+        matches!(key, Key::Listener(..)) || !needs.iter().any(|it| current.offline.contains_key(it))
+    };
     let keys = current.offline.iter().filter(|(_, error)| error.may_pass()).map(|(key, _)| key);
-    let keys: Vec<_> =
-        keys.filter(|key| matches!(key, Key::Disk(_) | Key::Listener(..))).cloned().collect();
+    let keys = keys.filter(is_next);
+    let keys: Vec<_> = keys
+        .filter(|key| matches!(key, Key::Disk(_) | Key::Pool(_) | Key::Listener(..)))
+        .cloned()
+        .collect();
     let together = |one: &Key, other: &Key| matches!((one, other), (Key::Listener(one, _), Key::Listener(other, _)) if one == other);
     keys.chunk_by(together).map(<[Key]>::to_vec).collect()
 }

@@ -80,21 +80,27 @@ impl Predecessor {
 
         let version = env!("CARGO_PKG_VERSION").to_owned();
         self.channel.say(&Message::Ready { pid: process::id(), version, takes_ahead: true })?;
-        let (faults, parcel) = loop {
+        let (faults, mut frozen, parcel) = loop {
             match self.channel.receive()? {
                 (Message::Ahead, parcel) => {
                     server.effects().target.restore(parcel)?;
                     self.channel.say(&Message::CaughtUp)?;
                 }
-                (Message::State { faults }, parcel) => break (faults, parcel),
+                (Message::State { faults, pools }, parcel) => break (faults, pools, parcel),
                 _ => bail!(OUT_OF_TURN),
             }
         };
         for (name, fault) in faults {
             disks.get(&name).inspect(|disk| disk.inherit_fault(fault.into()));
         }
+        let pools = server.effects().pools.all();
+        for pool in &pools {
+            let left_off = frozen.remove(&pool.definition.name).unwrap_or_default();
+            pool.open.catch_up(left_off).map_err(|error| pool.blame(error))?;
+        }
         server.effects().target.restore(parcel)?;
         self.channel.say(&Message::Confirmed)?;
+        pools.iter().for_each(|pool| pool.open.thaw());
         server.effects().target.resume();
 
         drop(ManuallyDrop::into_inner(disks));

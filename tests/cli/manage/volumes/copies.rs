@@ -1,0 +1,88 @@
+//! `longbus volume copy`.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use serde_json::json;
+
+use super::{MIB, fillings, with_pool};
+use crate::harness::{Folder, run};
+
+#[test]
+fn a_file_goes_in_and_comes_out_with_its_holes() {
+    let folder = Folder::new();
+    let server = with_pool(&folder, "64M");
+    let (file, mut rng) =
+        (fs::File::create(folder.join("in.raw")).unwrap(), fastrand::Rng::with_seed(1));
+    for (offset, len) in [(0, 5000), (20_000, 3 << 20), (9 * MIB + 17, 70_000), (40 * MIB, 700)] {
+        let bytes = Vec::from_iter(std::iter::repeat_with(|| rng.u8(1..)).take(len));
+        file.write_all_at(&bytes, offset).unwrap();
+    }
+    file.write_all_at(&vec![0; 4 << 20], 20 * MIB).unwrap();
+    assert_eq!(server.json("volume copy in.raw p/v")["size_bytes"], 40 * MIB + 700);
+    assert!(server.pool()["used_bytes"].as_u64().unwrap() < 4 * MIB);
+    server.command("pool create q mem:64M");
+    server.command("volume copy p/v q/v");
+    server.command("volume copy q/v out.raw");
+    let mut expected = fs::read(folder.join("in.raw")).unwrap();
+    expected.resize((40 << 20) + 1024, 0);
+    assert!(fs::read(folder.join("out.raw")).unwrap() == expected);
+    assert!(folder.join("out.raw").metadata().unwrap().blocks() * 512 < 4 * MIB);
+}
+
+#[test]
+fn nothing_is_replaced_unasked_and_nothing_copied_while_hosts_can_change_it() {
+    let folder = Folder::new();
+    let server = with_pool(&folder, "64M");
+    fs::write(folder.join("in.raw"), vec![7; 1 << 20]).unwrap();
+    server.command("volume create p/v 2M");
+    server.attach("p/v").fill(1, 1);
+    server.refuses("volume copy p/v out.raw", "copy a snapshot");
+    server.refuses("volume copy in.raw p/v --overwrite", "is exported");
+    server.command("snapshot create p/v@s");
+    server.refuses("volume copy in.raw p/v@s --overwrite", "read-only");
+    server.refuses("volume copy p/v@s disk.img", "--overwrite");
+    server.refuses("volume copy p/v@s pool.img --overwrite", "is in use");
+    server.refuses("volume copy in.raw out.raw", "neither");
+    server.command("volume copy p/v@s disk.img --overwrite");
+    assert_eq!(fillings(&fs::read(folder.join("disk.img")).unwrap()), [0, 1]);
+
+    server.command("volume unexport p/v");
+    server.refuses("volume copy in.raw p/v", "holds data");
+    server.refuses("volume copy p/v p/v --overwrite", "itself");
+    server.command("volume create p/small 1M");
+    server.refuses("volume copy p/v p/small", "smaller");
+    server.command("volume copy in.raw p/small");
+    server.command("volume copy p/small p/v --overwrite");
+    assert_eq!(server.attach("p/v").contents(), [7, 0]);
+
+    for (offset, len) in [(1, 512), (0, 100), (2 * MIB, 512), (u64::MAX - 511, 512)] {
+        let range = json!({ "name": "p/v@s", "offset_bytes": offset, "len_bytes": len });
+        let reply = server.try_call("longbus_read_volume", range);
+        assert!(reply["error"]["message"].as_str().unwrap().contains("whole blocks"), "{reply}");
+    }
+}
+
+#[test]
+fn a_volume_is_got_out_of_a_killed_servers_pool() {
+    let folder = Folder::new();
+    let server = with_pool(&folder, "64M");
+    server.command("volume create p/v 3M");
+    let mut host = server.attach("p/v");
+    host.fill(0, 1);
+    server.command("snapshot create p/v@s");
+    host.fill(2, 2);
+    server.refuses("volume copy p/v out.raw --pool pool.img", "is locked");
+    drop(server);
+
+    let before = fs::read(folder.join("pool.img")).unwrap();
+    let copy = |line: &str| run(&folder, &format!("volume copy {line}"));
+    assert!(copy("p/v out.raw").unwrap_err().contains("give --pool"));
+    assert!(copy("q/v out.raw --pool pool.img").unwrap_err().contains("holds the pool \"p\""));
+    assert!(!folder.join("out.raw").exists());
+    for (name, contents) in [("v", [1, 0, 2]), ("v@s", [1, 0, 0])] {
+        copy(&format!("p/{name} out.raw --pool pool.img --overwrite")).unwrap();
+        assert_eq!(fillings(&fs::read(folder.join("out.raw")).unwrap()), contents);
+    }
+    assert!(fs::read(folder.join("pool.img")).unwrap() == before);
+}
