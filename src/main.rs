@@ -2,6 +2,7 @@
 
 mod config;
 mod discover;
+mod disk;
 mod format;
 mod frames;
 mod identify;
@@ -38,6 +39,7 @@ enum Command {
     Volume(volumes::volume::Args),
     Snapshot(volumes::snapshot::Args),
     Reopen(monitor::reopen::Args),
+    Disk(disk::Args),
     Upgrade(upgrade::Args),
     Config(config::Args),
     Format(format::Args),
@@ -60,6 +62,7 @@ fn main() -> ExitCode {
         Command::Volume(args) => volumes::volume::run(args),
         Command::Snapshot(args) => volumes::snapshot::run(args),
         Command::Reopen(args) => monitor::reopen::run(&args),
+        Command::Disk(args) => disk::run(&args),
         Command::Upgrade(args) => upgrade::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Format(args) => format::run(&args),

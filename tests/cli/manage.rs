@@ -7,6 +7,7 @@ mod identity;
 mod imports;
 mod integrity;
 mod live;
+pub mod moves;
 mod released;
 mod settings;
 mod slips;

@@ -35,6 +35,7 @@ macro_rules! calls {
 }
 
 mod bdev;
+mod disks;
 mod framework;
 mod keyring;
 mod longbus;
@@ -43,6 +44,7 @@ mod nvmf;
 mod pools;
 
 pub use self::bdev::*;
+pub use self::disks::*;
 pub use self::framework::*;
 pub use self::keyring::*;
 pub use self::longbus::*;

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | [`FileDisk`] | A file or block device, through io_uring or, where that is refused, threads |
 //! | [`MemoryDisk`] | Memory, which it can lend |
+//! | [`Mirror`] | Another disk, which it copies to a third while it is in use |
 //! | [`NullDisk`] | None: it reads as zeros |
 //! | [`ProtectedDisk`] | Another disk, on which it keeps blocks with protection information |
 //!
@@ -48,6 +49,7 @@ mod file;
 mod io;
 mod layer;
 mod memory;
+mod mirror;
 mod null;
 mod op;
 mod open_error;
@@ -64,6 +66,7 @@ pub use file::{FileDisk, FileOptions, Identity, sector_bytes};
 pub use io::{Completer, Io};
 pub use layer::{Layer, LayerWaker, Request, Stack};
 pub use memory::MemoryDisk;
+pub use mirror::{Mirror, MirrorError, Pace, erase, find_data};
 pub use null::NullDisk;
 pub use op::{Completion, Error, Op, OpKind};
 pub use open_error::OpenError;

@@ -18,7 +18,7 @@ use toml::Spanned;
 
 use self::declaration::Unstated;
 pub use self::declaration::{Declaration, Known, Settled};
-pub use self::flags::{Exports, Flags};
+pub use self::flags::{Exports, Flags, export};
 use self::options::WithOptions;
 pub use self::tables::TargetTable;
 use self::tables::{File, HostTable, Listen, NamespaceTable, PoolTable, SubsystemTable};

@@ -7,9 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use crate::disk::Storage;
 use crate::error::{Error, ErrorKind};
 use crate::lock;
 use crate::model::{Key, Model, Object, Step};
+use crate::value::quoted;
 
 #[derive(Default)]
 pub struct Current {
@@ -20,6 +22,8 @@ pub struct Current {
     pub clashes: BTreeMap<Key, Error>,
     /// Dangers to the data of disks that hosts can still use, by the disk's name.
     pub alarms: BTreeMap<String, String>,
+    /// The disks that are being moved, by name.
+    pub moving: BTreeMap<String, Moving>,
     /// What changes under way are doing.
     busy: BTreeMap<Key, Busy>,
     /// An upgrade is under way, and changes wait for its outcome.
@@ -31,6 +35,29 @@ pub struct Current {
 struct Busy {
     in_place: bool,
     needs: Vec<Key>,
+}
+
+/// Where a disk is being moved to.
+pub struct Moving {
+    pub storage: Storage,
+    /// The disk that has that storage, if any does.
+    pub replaced: Option<String>,
+}
+
+impl Moving {
+    pub fn refusal(name: &str) -> Error {
+        let remedy = format!("wait for that, or run: longbus disk cancel {}", quoted(name));
+        Error::invalid(format!("disk {name:?} is being moved; {remedy}"))
+    }
+
+    /// Whether `step` starts or stops either end of the move of disk `name`, or a user of one.
+    fn is_disturbed_by(&self, step: &Step, name: &String) -> bool {
+        let is_end = |key: &Key| matches!(key, Key::Disk(disk) if disk == name || Some(disk) == self.replaced.as_ref());
+        let location = self.storage.location();
+        let opens = matches!(&step.new, Some(Object::Disk(disk))
+            if location.is_some() && disk.storage.location() == location);
+        !step.in_place && (opens || is_end(&step.key) || needs(step).iter().any(is_end))
+    }
 }
 
 impl Current {
@@ -132,6 +159,11 @@ impl Shared {
                 return Err(Error::new(ErrorKind::Unsaved, reason));
             }
             let steps = plan(&current)?;
+            for (name, moving) in &current.moving {
+                if steps.iter().any(|step| moving.is_disturbed_by(step, name)) {
+                    return Err(Moving::refusal(name));
+                }
+            }
             if !current.held && !current.must_wait(&steps) {
                 break steps;
             }

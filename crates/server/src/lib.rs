@@ -28,6 +28,7 @@ mod disk;
 mod effects;
 mod error;
 mod format;
+mod forwarding;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;

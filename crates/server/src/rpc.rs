@@ -6,6 +6,7 @@
 mod address;
 mod bdev;
 mod bdev_views;
+mod disks;
 mod framework;
 mod keyring;
 mod longbus;
@@ -41,6 +42,7 @@ static METHODS: LazyLock<BTreeMap<String, Method>> = LazyLock::new(|| {
     let tables = [
         bdev::methods(),
         bdev_views::methods(),
+        disks::methods(),
         framework::methods(),
         keyring::methods(),
         longbus::methods(),

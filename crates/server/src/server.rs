@@ -3,6 +3,7 @@
 mod declaring;
 mod disks;
 mod pools;
+mod moves;
 mod slips;
 mod volumes;
 mod watch;
@@ -13,10 +14,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use self::volumes::{Volumes, implicit_disk, split};
+use self::moves::Moves;
 pub use self::watch::watch;
 use crate::change::opening::loss;
 use crate::change::{Circumstances, Parts, Plan};
-use crate::current::{Current, Hold, Shared};
+use crate::current::{Current, Hold, Moving, Shared};
 use crate::effects::Effects;
 use crate::error::Error;
 use crate::model::{Command, Key, Model, Object, Step};
@@ -26,6 +28,7 @@ use crate::succession::Succession;
 pub struct Server {
     parts: Parts,
     pub succession: Succession,
+    pub moves: Moves,
     /// What the flags and the file said last. Held for the whole of a reload.
     declared: Mutex<Model>,
 }
@@ -42,7 +45,12 @@ impl Server {
     /// It serves nothing yet.
     pub fn new(effects: Effects, state: State) -> Self {
         let parts = Parts { effects, state: state.into(), current: Shared::default() };
-        Self { parts, succession: Succession::default(), declared: Mutex::default() }
+        Self {
+            parts,
+            succession: Succession::default(),
+            moves: Moves::default(),
+            declared: Mutex::default(),
+        }
     }
 
     pub fn effects(&self) -> &Effects {
@@ -139,6 +147,9 @@ impl Server {
             }
         };
         let hold = self.parts.current.hold(timeout).ok_or_else(stuck)?;
+        if let Some(name) = self.current().moving.keys().next() {
+            return Err(Moving::refusal(name));
+        }
         let model = self.current().model.clone();
         let saved = Saved { model, declared: declared.clone(), ..Saved::default() };
         Ok(Held { saved, _changes: hold, _reloads: declared })
@@ -152,6 +163,7 @@ impl Server {
     /// Takes no more changes, closes every connection and flushes every disk.
     pub fn shutdown(&self) -> Result<(), Error> {
         self.refuse_changes("the server is stopping");
+        self.moves.cancel_all();
         let effects = self.effects();
         effects.ports.set_announcer(None);
         let stopped = effects.target.shutdown();

@@ -25,7 +25,7 @@ use crate::rpc::socket::Socket;
 use crate::server::{self, Server};
 use crate::state::{Folder, State};
 use crate::succession::Resources;
-use crate::{banner, cpus, lock, metrics, notify, rpc};
+use crate::{banner, cpus, forwarding, lock, metrics, notify, rpc};
 
 /// What a server starts from. The flags of `longbus serve` have the same names.
 #[derive(Clone, Debug, Default)]
@@ -80,6 +80,7 @@ impl Service {
             None => start(settings)?,
         };
         let (server, metrics) = (Arc::new(server), metrics.map(Arc::new));
+        server.moves.allow(&server);
         if let Some(listener) = &metrics {
             metrics::serve(listener.clone(), server.clone())?;
         }
@@ -186,7 +187,8 @@ fn start(settings: &Settings) -> Result<Started> {
         bound => bound?,
     };
     let declared = state.saved().declared;
-    let flags = Flags::read(&settings.exports, &declared, |disk| own_uuid(disk, &state))?;
+    let follow = |disk: &Disk| forwarding::follow(disk, &declared, &state);
+    let flags = Flags::read(&settings.exports, &declared, follow, |disk| own_uuid(disk, &state))?;
     let flagged = |nqn: &String| Some(nqn) == flags.nqn.as_ref();
     let from_file = |one: &Object| match one {
         Object::Transport(_) | Object::Disk(_) => false,

@@ -67,6 +67,17 @@ impl State {
         }
     }
 
+    /// The history of the storage that gives this UUID, if its disk has moved away from it.
+    pub fn left_behind(&self, own: Uuid) -> Option<History> {
+        let is_it = |it: &&History| it.moved_to.is_some() && it.own_uuid == Some(own);
+        match self {
+            Self::Folder { folder, .. } => {
+                lock(folder).saved().histories.values().find(is_it).cloned()
+            }
+            Self::User(user) => user.history_by_uuid(own).filter(|it| is_it(&it)),
+        }
+    }
+
     /// Takes a record that must not wait for the state folder, or fail for it.
     pub fn defer(&self, record: Record) {
         match self {
@@ -101,6 +112,18 @@ impl State {
             }
         }
         .map_err(|error| Error::new(ErrorKind::Unsaved, format!("{error:#}; nothing was changed")))
+    }
+
+    /// The same, and it fails if the user's folder cannot keep the histories. It keeps one at a
+    /// time, and those that point to another come last.
+    pub fn append_durably(&self, record: Record) -> Result<(), Error> {
+        let Self::User(user) = self else { return self.append(record) };
+        let mut histories = Vec::from_iter(record.histories);
+        histories.sort_by_key(|(_, it)| it.as_ref().is_some_and(|it| it.moved_to.is_some()));
+        histories.into_iter().try_for_each(|(at, it)| user.keep_durably(at, it)).map_err(|error| {
+            let remedy = "give --state-dir, or set XDG_STATE_HOME";
+            Error::new(ErrorKind::Unsaved, format!("cannot record a move: {error}; {remedy}"))
+        })
     }
 
     /// The folder for files that must outlast the process, if there is one.

@@ -25,7 +25,7 @@ namespace = [
     { disk = "mem:1M", hosts = ["nqn.host1"], reservations = false },
 ]
 "#;
-const REGISTER: Reserve = Reserve::Register { key: 5, persist: Some(true) };
+pub const REGISTER: Reserve = Reserve::Register { key: 5, persist: Some(true) };
 
 fn listener(server: &Server) -> Value {
     server.call("nvmf_subsystem_get_listeners", json!({ "nqn": NQN }))[0].clone()

@@ -4,6 +4,7 @@ mod contents;
 mod devices;
 mod direct;
 mod layers;
+mod mirror;
 mod names;
 mod power;
 mod protected;

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use longbus_block::Backend;
 use uuid::Uuid;
 
 use super::opening::{Opening, loss, observe, sync_growth, watch_syncs};
@@ -442,6 +443,17 @@ impl Drop for DiskPlan<'_> {
 }
 
 impl Parts {
+    /// A namespace on `backend`, which is `disk` or stands for it.
+    pub fn presentation(
+        &self,
+        namespace: &Namespace,
+        disk: &Disk,
+        backend: Arc<dyn Backend>,
+    ) -> Result<Presentation, Error> {
+        let plan = DiskPlan::new(self, &[], Circumstances::default());
+        Presentation::new(namespace, disk, backend, plan.reservation_folder(namespace, disk))
+    }
+
     /// The location of a disk that has left the model, if its history can go too.
     pub fn forgotten(&self, old: &Disk) -> Option<String> {
         let location = old.storage.location()?;

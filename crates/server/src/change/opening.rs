@@ -60,6 +60,7 @@ impl Opening<'_> {
         }
         self.recall(&*open);
         self.check_identity(&*open)?;
+        self.check_moved(&*open)?;
         self.check_losses(Some(open.info().size_bytes))?;
         self.check_contents(&open)?;
         sync_growth(&*open, self.history.as_ref())?;
@@ -161,8 +162,37 @@ impl Opening<'_> {
         if earlier.is_some_and(|it| open.differs_from(it).is_some()) {
             let is_copy = self.uuid_given || self.acceptance == Some(Acceptance::Restored);
             let served_plain = is_copy && history.is_some_and(|it| it.served_plain);
-            *self.history = Some(History { served_plain, ..History::default() });
+            let former_names = history.filter(|_| is_copy).map(|it| it.former_names.clone());
+            let former_names = former_names.unwrap_or_default();
+            *self.history = Some(History { served_plain, former_names, ..History::default() });
         }
+        Ok(())
+    }
+
+    /// What a disk leaves behind when it moves has its identifiers, and none of its later writes.
+    fn check_moved(&mut self, open: &dyn Open) -> Result<(), Error> {
+        let own = open.info().uuid;
+        let is_this = |it: &History| it.identity.iter().all(|it| open.differs_from(it).is_none());
+        let moved_to = match self.history.as_ref().filter(|it| it.own_uuid == Some(own)) {
+            Some(history) => history.moved_to.clone(),
+            None => self.state.left_behind(own).filter(is_this).and_then(|it| it.moved_to),
+        };
+        let Some(destination) = moved_to else { return Ok(()) };
+        match self.acceptance {
+            Some(Acceptance::AsNew) if !self.uuid_given => self.disk.uuid = Some(Uuid::new_v4()),
+            Some(_) => {}
+            None => {
+                let cause = format!(
+                    "{:?} is out of date, since its disk was moved to {:?}; serve that, or run \
+                     `longbus reopen {}` to serve this as a new disk",
+                    self.disk.storage.to_string(),
+                    destination.to_string(),
+                    quoted(&self.name)
+                );
+                return Err(Error::new(ErrorKind::Lost, cause));
+            }
+        }
+        self.history.iter_mut().for_each(|history| history.moved_to = None);
         Ok(())
     }
 
@@ -249,5 +279,7 @@ pub fn observe(disk: &Disk, open: &dyn Open, earlier: Option<History>) -> Histor
         fault: info.fault.map(Fault::from).or(earlier.fault),
         served_plain: disk.protection.is_none(),
         numbers: earlier.numbers,
+        moved_to: earlier.moved_to,
+        former_names: earlier.former_names,
     }
 }

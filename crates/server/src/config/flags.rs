@@ -43,18 +43,22 @@ pub struct Flags {
 
 impl Flags {
     /// A default name that `before` has for the first disk is kept. Otherwise it comes from the
-    /// UUID that `identify` gives.
+    /// UUID that `identify` gives. `follow` gives a disk that has moved as it now is.
     pub fn read(
         exports: &Exports,
         before: &Model,
+        follow: impl FnOnce(&Disk) -> Option<Disk>,
         identify: impl FnOnce(&mut Disk) -> Result<Uuid, Error>,
     ) -> Result<Self, Error> {
         let disk = |(nsid, text): (u32, &String)| {
-            export(disk_name("", nsid), text).map_err(|error| error.at(format!("export {text:?}")))
+            export(disk_name("", nsid), text, Path::new(""))
+                .map_err(|error| error.at(format!("export {text:?}")))
         };
         let mut disks = (1..).zip(&exports.disks).map(disk).collect::<Result<Vec<_>, _>>()?;
         let nqn = match (&exports.nqn, disks.first_mut()) {
-            (None, Some((first, _))) => Some(default_nqn(first, before, identify)?),
+            (None, Some((first, _))) => {
+                Some(default_nqn(follow(first).as_mut().unwrap_or(first), before, identify)?)
+            }
             (nqn, _) => nqn.clone(),
         };
         let mut flags = Self { nqn, objects: Vec::new(), unstated: Vec::new() };
@@ -152,9 +156,9 @@ fn default_nqn(
     Ok(format!("{DEFAULT_NQN_PREFIX}{}", Uuid::new_v5(&uuid, b"subsystem")))
 }
 
-/// Reads a disk and its options.
-pub fn export(name: String, text: &str) -> Result<(Disk, Unstated), Error> {
-    let (mut parts, here) = (text.split(','), Path::new(""));
+/// Reads a disk and its options. Relative paths start at `here`.
+pub fn export(name: String, text: &str, here: &Path) -> Result<(Disk, Unstated), Error> {
+    let mut parts = text.split(',');
     let mut disk = Disk::new(name, parts.next().unwrap_or_default().parse()?);
     let mut unstated = Unstated { nsid: true, block_size: true, name: Some(disk_name) };
     disk.storage.anchor(here)?;

@@ -9,6 +9,7 @@ use crate::config::{Declaration, Known, Settled};
 use crate::current::Current;
 use crate::disk::Disk;
 use crate::error::{Error, ErrorKind};
+use crate::forwarding::{follow_all, retire_names};
 use crate::lock;
 use crate::model::{Edited, Key, Model, Object, Respelled};
 use crate::pool::Intent;
@@ -63,7 +64,8 @@ impl Server {
         flagged: Option<&str>,
     ) -> Result<(), Error> {
         let saved = self.state().saved();
-        let source = Source { declaration, flagged, before: &saved.declared };
+        let followed = declaration.map(|it| follow_all(it, &saved.declared, self.state()));
+        let source = Source { declaration: followed.as_ref(), flagged, before: &saved.declared };
         let mut attempt = self.attempt(&source, Some(&saved.model))?;
         let was_served = |key: &Key| {
             let disk = saved.model.namespace(key).and_then(|it| saved.model.disk(&it.disk).ok());
@@ -105,6 +107,7 @@ impl Server {
         }
         plan.apply();
         self.set_declared(&mut lock(&self.declared), edited);
+        declaration.inspect(|it| retire_names(it, self.state()));
         Ok(())
     }
 
@@ -166,7 +169,8 @@ impl Server {
         flagged: Option<&str>,
     ) -> Result<Vec<String>, Error> {
         let mut before = lock(&self.declared);
-        let source = Source { declaration, flagged, before: &before };
+        let followed = declaration.map(|it| follow_all(it, &before, self.state()));
+        let source = Source { declaration: followed.as_ref(), flagged, before: &before };
         let attempt = self.attempt(&source, None)?;
         let offline = self.current().offline.clone();
         slips::refuse_breakage(&attempt.plan, &offline)?;
@@ -181,8 +185,9 @@ impl Server {
             plan.steps().iter().map(|it| format!("{} was {}", it.key, it.verb())).collect();
         let record = Record { declared: Some(edited.declared.clone()), ..plan.record() };
         plan.commit(record)?;
-        if declaration.is_some() {
+        if let Some(declaration) = declaration {
             self.set_declared(&mut before, edited);
+            retire_names(declaration, self.state());
         }
         Ok(changes)
     }

@@ -42,6 +42,9 @@ impl Server {
                 }
                 history.identity = now;
             }
+            if history.moved_to.take().is_some() && acceptance == Acceptance::AsNew {
+                history.uuid = Some(Uuid::new_v4());
+            }
             history.fault = None;
             history.size_bytes = 0;
         })

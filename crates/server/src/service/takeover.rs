@@ -16,6 +16,7 @@ use crate::change::Circumstances;
 use crate::config::Flags;
 use crate::disk::Inheritance;
 use crate::error::Error;
+use crate::forwarding;
 use crate::handover::{Channel, Message, Offer, VARIABLE, grow_descriptor_table};
 use crate::model::Key;
 use crate::rpc::socket::Socket;
@@ -120,7 +121,8 @@ impl Predecessor {
         ports: Parcel,
     ) -> Result<(Server, Source, Record)> {
         let unknown = |_: &mut _| Err(Error::invalid("the old process serves other exports"));
-        let flags = Flags::read(&settings.exports, &saved.declared, unknown)?;
+        let follow = |disk: &_| forwarding::follow(disk, &saved.declared, &state);
+        let flags = Flags::read(&settings.exports, &saved.declared, follow, unknown)?;
         let mut bound = BTreeMap::<Address, Address>::new();
         for (asked, at) in addresses {
             bound.insert(asked.parse()?, at.parse()?);

@@ -1,11 +1,12 @@
 //! What is known of a piece of storage from having served it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
+use crate::disk::Storage;
 use crate::value::is_default;
 
 /// It is kept by the storage's location. A new field needs a default.
@@ -28,12 +29,21 @@ pub struct History {
     /// Its namespace identifier in each subsystem.
     #[serde(skip_serializing_if = "is_default")]
     pub numbers: BTreeMap<String, u32>,
+    /// Where its disk has gone, which leaves it out of date.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moved_to: Option<Storage>,
+    /// The storage that its disk has come from, and that a declaration may still name for it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub former_names: BTreeSet<String>,
 }
 
 impl History {
     /// Whether it says more than the storage would say by itself.
     pub fn is_worth_keeping(&self) -> bool {
-        self.fault.is_some() || self.uuid != self.own_uuid
+        self.fault.is_some()
+            || self.uuid != self.own_uuid
+            || self.moved_to.is_some()
+            || !self.former_names.is_empty()
     }
 }
 

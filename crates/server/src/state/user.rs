@@ -67,28 +67,46 @@ impl UserFolder {
 
     /// A disk is served even if its history cannot be written.
     pub fn keep(&self, location: String, history: Option<History>) {
-        let own = history.clone().or_else(|| self.history(&location)).and_then(|it| it.own_uuid);
-        if let Some(own) = own {
-            self.keep_under(own.urn().to_string(), history.clone());
-        }
-        self.keep_under(location, history);
-    }
-
-    fn keep_under(&self, location: String, history: Option<History>) {
-        let mut kept = lock(&self.kept);
-        if let Some(path) = self.file(&location) {
-            let written = match &history {
-                Some(history) => write(&path, &location, history),
-                None => fs::remove_file(&path).or_else(ignore_absence),
-            };
-            if let Err(error) = written {
-                tracing::error!("a restart will not know all of {location:?}: {path:?}: {error}");
+        let durably = history.as_ref().is_some_and(History::is_worth_keeping);
+        for name in self.names(location, history.as_ref()) {
+            if let Err(error) = self.keep_under(&name, history.clone(), durably) {
+                tracing::error!("a restart will not know all of {name:?}: {error}");
             }
         }
+    }
+
+    /// Returns once a power cut would leave it. A start looks for a disk's move by its location, so
+    /// that comes first.
+    pub fn keep_durably(&self, location: String, history: Option<History>) -> io::Result<()> {
+        let folder = self.path().ok_or_else(|| io::Error::other("the user has no state folder"))?;
+        for name in self.names(location, history.as_ref()).iter().rev() {
+            self.keep_under(name, history.clone(), true)?;
+        }
+        // The folder and its parents may be new.
+        folder.ancestors().filter_map(|it| File::open(it).ok()).for_each(|it| drop(it.sync_all()));
+        Ok(())
+    }
+
+    /// The storage's own UUID, if that is known, and its location.
+    fn names(&self, location: String, history: Option<&History>) -> Vec<String> {
+        let own = history.cloned().or_else(|| self.history(&location)).and_then(|it| it.own_uuid);
+        own.map(|own| own.urn().to_string()).into_iter().chain([location]).collect()
+    }
+
+    fn keep_under(&self, name: &str, history: Option<History>, durably: bool) -> io::Result<()> {
+        let mut kept = lock(&self.kept);
+        let written = self.file(name).map_or(Ok(()), |path| {
+            let written = match &history {
+                Some(history) => write(&path, name, history, durably),
+                None => fs::remove_file(&path).or_else(ignore_absence),
+            };
+            written.map_err(|error| io::Error::other(format!("{path:?}: {error}")))
+        });
         match history {
-            Some(history) => kept.insert(location, history),
-            None => kept.remove(&location),
+            Some(history) => kept.insert(name.to_owned(), history),
+            None => kept.remove(name),
         };
+        written
     }
 
     /// Machines may share a home folder, and each has its own /dev/sdb.
@@ -129,13 +147,13 @@ fn read(path: &Path) -> io::Result<Option<History>> {
     Ok(Some(serde_json::from_value(stored.history)?))
 }
 
-/// Only a loss of data is worth a sync. A start with a thousand new disks would wait for them all.
-fn write(path: &Path, location: &str, history: &History) -> io::Result<()> {
+/// Few histories are worth a sync. A start with a thousand new disks would wait for them all.
+fn write(path: &Path, location: &str, history: &History, durably: bool) -> io::Result<()> {
     let stored = Stored { version: VERSION, location: location.to_owned(), history };
     let draft = path.with_added_extension(process::id().to_string());
     let mut file = File::create(&draft)?;
     file.write_all(&serde_json::to_vec(&stored)?)?;
-    if history.fault.is_none() {
+    if !durably {
         return fs::rename(&draft, path);
     }
     file.sync_all()?;

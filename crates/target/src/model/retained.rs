@@ -45,6 +45,13 @@ impl Lineage {
     }
 }
 
+impl Retained {
+    /// Whether any host has registered a reservation key.
+    pub fn has_registrants(&self) -> bool {
+        !self.0.reservations().registrants.is_empty()
+    }
+}
+
 impl fmt::Debug for Retained {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Retained").field(&self.0.uuid).finish()
