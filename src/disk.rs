@@ -10,7 +10,9 @@ use longbus_api::{Client, size};
 
 use crate::monitor::client::Control;
 use crate::monitor::status::printable;
+use crate::progress::Progress;
 use crate::remote::print;
+use crate::volumes::table;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -51,7 +53,7 @@ struct Common {
 struct MoveArgs {
     /// The disk's name or storage, as `longbus disk list` gives them
     from: String,
-    /// Empty storage that is at least as large, as `longbus serve` takes it, or an unused disk
+    /// Empty storage that is at least as large, an unused disk, or POOL/NAME for a volume
     to: String,
     /// Read at most this much in a second, such as 100M
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
@@ -70,7 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
     let folder = env::current_dir().ok();
     match &args.command {
         Command::List(Common { control, json }) => {
-            print(*json, &control.client().call(&ListDisks {})?, |disks| table(disks))
+            print(*json, &control.client().call(&ListDisks {})?, |disks| list(disks))
         }
         Command::Move(MoveArgs { from, to, rate, overwrite, detach, common }) => {
             let client = common.control.client();
@@ -102,43 +104,42 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Shows a move's progress until it is over. A log gets a line for each tenth.
 fn follow(client: &Client, mut report: Move) -> Result<Move> {
-    let is_terminal = io::stderr().is_terminal();
-    let mut shown = None;
-    let outcome = loop {
-        if report.state.is_over() {
-            break Ok(report);
+    let mut logged = None;
+    while !report.state.is_over() {
+        let state = report.state;
+        let bar = Progress::new(activity(state), report.total_bytes);
+        while report.state == state {
+            bar.set(report.done_bytes);
+            let tenth = Some((state, percent(&report) / 10));
+            if logged != tenth && !io::stderr().is_terminal() {
+                eprintln!("{}", progress(&report));
+            }
+            logged = tenth;
+            thread::sleep(POLL_INTERVAL);
+            report = client
+                .call(&GetMove { name: report.name, folder: None })
+                .context("lost sight of the move; `longbus disk list` says where the disk is")?;
         }
-        let tenth = Some((report.state, percent(&report) / 10));
-        if is_terminal {
-            eprint!("\r{}\x1b[K", progress(&report));
-        } else if shown != tenth {
-            eprintln!("{}", progress(&report));
-        }
-        shown = tenth;
-        thread::sleep(POLL_INTERVAL);
-        match client.call(&GetMove { name: report.name, folder: None }) {
-            Ok(latest) => report = latest,
-            Err(error) => break Err(error),
-        }
-    };
-    if is_terminal && shown.is_some() {
-        eprint!("\r\x1b[K");
     }
-    outcome.context("lost sight of the move; `longbus disk list` says where the disk is")
+    Ok(report)
 }
 
 fn percent(report: &Move) -> u128 {
     u128::from(report.done_bytes) * 100 / u128::from(report.total_bytes.max(1))
 }
 
-fn progress(report: &Move) -> String {
-    let activity = match report.state {
+fn activity(state: MoveState) -> &'static str {
+    match state {
         MoveState::Checking => "checking that the destination is empty",
         MoveState::Erasing => "erasing the destination",
         MoveState::Copying => "copying",
-        _ => return "switching".to_owned(),
-    };
-    format!("{activity}: {}% of {}", percent(report), size::display(report.total_bytes))
+        _ => "switching",
+    }
+}
+
+fn progress(report: &Move) -> String {
+    let total = size::display(report.total_bytes);
+    format!("{}: {}% of {total}", activity(report.state), percent(report))
 }
 
 fn summary(report: &Move) -> String {
@@ -158,24 +159,17 @@ fn summary(report: &Move) -> String {
     }
 }
 
-fn table(disks: &[ListedDisk]) -> String {
+fn list(disks: &[ListedDisk]) -> String {
     let row = |disk: &ListedDisk| {
         let export = disk.subsystem.as_ref().zip(disk.nsid);
         [
-            printable(&disk.name),
+            disk.name.clone(),
             disk.size_bytes.map_or("-".to_owned(), size::display),
-            printable(&disk.storage),
-            export.map_or("-".to_owned(), |(nqn, nsid)| format!("{}/{nsid}", printable(nqn))),
+            disk.storage.clone(),
+            export.map_or("-".to_owned(), |(nqn, nsid)| format!("{nqn}/{nsid}")),
         ]
     };
-    let heading = ["NAME", "SIZE", "STORAGE", "NAMESPACE"].map(str::to_owned);
-    let rows = Vec::from_iter([heading].into_iter().chain(disks.iter().map(row)));
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let [first, second, third] = [0, 1, 2].map(|column| width(column).unwrap_or(0));
-    let mut text = String::new();
-    for [name, size, storage, namespace] in &rows {
-        text += &format!("{name:first$}  {size:>second$}  {storage:third$}  {namespace}\n");
-    }
+    let mut text = table(["NAME", "SIZE", "STORAGE", "NAMESPACE"], disks.iter().map(row)) + "\n";
     for disk in disks {
         if let Some(reason) = &disk.offline {
             text += &format!("{} is OFFLINE: {}\n", printable(&disk.name), printable(reason));

@@ -62,7 +62,7 @@ impl Session {
     }
 }
 
-fn table<const COLUMNS: usize>(
+pub fn table<const COLUMNS: usize>(
     headings: [&str; COLUMNS],
     rows: impl IntoIterator<Item = [String; COLUMNS]>,
 ) -> String {

@@ -7,6 +7,7 @@ mod identifiers;
 mod library;
 mod osds;
 mod outage;
+mod pools;
 mod rig;
 mod settings;
 mod upgrade;

@@ -155,6 +155,36 @@ impl Client {
         check(id).map(|_| id)
     }
 
+    /// The answer to a command in JSON, such as the `ceph` program sends.
+    pub fn ask_monitor(&self, command: &CStr) -> io::Result<Vec<u8>> {
+        let mut answer = ptr::null_mut();
+        let mut len = 0;
+        // SAFETY: there is one command, which ends in a zero, and no input. Ceph leaves out the
+        // status text, having nowhere to put it.
+        let result = unsafe {
+            (self.api.rados_mon_command)(
+                self.handle,
+                &command.as_ptr(),
+                1,
+                c"".as_ptr().cast(),
+                0,
+                &mut answer,
+                &mut len,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        };
+        let mut copy = Vec::new();
+        if !answer.is_null() {
+            // SAFETY: the answer is Ceph's own, of that length, and is freed after its last use.
+            unsafe {
+                copy.extend_from_slice(slice::from_raw_parts(answer.cast::<u8>(), len));
+                (self.api.rados_buffer_free)(answer);
+            }
+        }
+        check(result).map(|_| copy)
+    }
+
     /// Waits for the callbacks of watches that have ended.
     pub fn flush_watches(&self) {
         // SAFETY: the handle is connected. This cannot fail.
@@ -203,6 +233,11 @@ impl Pool {
             check(unsafe { read(self.handle, object.as_ptr(), bytes.as_mut_ptr(), most, 0) })?;
         bytes.truncate(len);
         Ok(bytes)
+    }
+
+    pub fn remove(&self, object: &CStr) -> io::Result<()> {
+        // SAFETY: the name ends in a zero.
+        check(unsafe { (self.client.api.rados_remove)(self.handle, object.as_ptr()) }).map(drop)
     }
 
     /// The stamp that an object was last [stored](Self::store) with.

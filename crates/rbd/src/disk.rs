@@ -76,6 +76,11 @@ impl RbdDisk {
         Ok(disk)
     }
 
+    /// Whether any other gateway has the image open, as far as this one has heard.
+    pub fn has_other_gateways(&self) -> bool {
+        self.gateway.member_count() > 1
+    }
+
     fn refuses(&self, op: &Op) -> Option<Error> {
         match op.kind {
             _ if !request::is_well_formed(op) => Some(Error::Os(libc::EINVAL)),

@@ -5,7 +5,7 @@ use std::io;
 use std::ptr;
 use std::sync::OnceLock;
 
-use libc::iovec;
+use libc::{iovec, timespec};
 use libloading::Library;
 
 /// What Ceph's calls fail with once their client is on the blocklist.
@@ -49,11 +49,57 @@ pub struct Setting {
     pub source: c_int,
 }
 
+/// `rbd_image_spec_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ImageSpec {
+    pub id: Text,
+    pub name: Text,
+}
+
+/// `rbd_linked_image_spec_t`.
+#[repr(C)]
+pub struct LinkedImage {
+    pub pool_id: i64,
+    pool_name: Text,
+    namespace: Text,
+    pub image_id: Text,
+    image_name: Text,
+    in_trash: bool,
+}
+
+/// `rbd_snap_spec_t`.
+#[repr(C)]
+pub struct SnapshotSpec {
+    pub id: u64,
+    namespace_type: c_int,
+    name: Text,
+}
+
+/// `rbd_snap_info_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SnapshotInfo {
+    pub id: u64,
+    pub size_bytes: u64,
+    pub name: Text,
+}
+
+/// `rbd_image_watcher_t`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Watcher {
+    pub address: Text,
+    pub client: u64,
+    pub cookie: u64,
+}
+
 type Text = *const c_char;
 type Bytes = *const u8;
 pub type Arg = *mut c_void;
 pub type Completed = unsafe extern "C" fn(Handle, Arg);
 type Notified = unsafe extern "C" fn(Arg, u64, u64, u64, Bytes, usize);
+type Differs = unsafe extern "C" fn(u64, usize, c_int, Arg) -> c_int;
 type WatchFailed = unsafe extern "C" fn(Arg, u64, c_int);
 
 macro_rules! functions {
@@ -119,6 +165,10 @@ functions! {
     ) -> c_int;
     fn rados_free_notify_response(*mut Ack, usize, Arg);
     fn rados_buffer_free(Arg);
+    fn rados_remove(Handle, Text) -> c_int;
+    fn rados_mon_command(
+        Handle, *const Text, usize, Bytes, usize, *mut Arg, *mut usize, *mut Arg, *mut usize,
+    ) -> c_int;
 
     fn rbd_open(Handle, Text, *mut Handle, Text) -> c_int;
     fn rbd_open_by_id(Handle, Text, *mut Handle, Text) -> c_int;
@@ -149,6 +199,35 @@ functions! {
         Handle, u64, usize, Bytes, Bytes, Handle, *mut u64, c_int,
     ) -> isize;
     fn rbd_aio_flush(Handle, Handle) -> c_int;
+
+    fn rbd_list2(Handle, *mut ImageSpec, *mut usize) -> c_int;
+    fn rbd_image_spec_list_cleanup(*mut ImageSpec, usize);
+    fn rbd_image_options_create(*mut Handle);
+    fn rbd_image_options_set_uint64(Handle, c_int, u64) -> c_int;
+    fn rbd_image_options_destroy(Handle);
+    fn rbd_create4(Handle, Text, u64, Handle) -> c_int;
+    fn rbd_clone3(Handle, Text, Text, Handle, Text, Handle) -> c_int;
+    fn rbd_rename(Handle, Text, Text) -> c_int;
+    fn rbd_remove(Handle, Text) -> c_int;
+    fn rbd_open_read_only(Handle, Text, *mut Handle, Text) -> c_int;
+    fn rbd_get_create_timestamp(Handle, *mut timespec) -> c_int;
+    fn rbd_get_parent(Handle, *mut LinkedImage, *mut SnapshotSpec) -> c_int;
+    fn rbd_linked_image_spec_cleanup(*mut LinkedImage);
+    fn rbd_snap_spec_cleanup(*mut SnapshotSpec);
+    fn rbd_watchers_list(Handle, *mut Watcher, *mut usize) -> c_int;
+    fn rbd_watchers_list_cleanup(*mut Watcher, usize);
+    fn rbd_metadata_get(Handle, Text, *mut u8, *mut usize) -> c_int;
+    fn rbd_metadata_set(Handle, Text, Text) -> c_int;
+    fn rbd_metadata_remove(Handle, Text) -> c_int;
+    fn rbd_snap_list(Handle, *mut SnapshotInfo, *mut c_int) -> c_int;
+    fn rbd_snap_list_end(*mut SnapshotInfo);
+    fn rbd_snap_get_namespace_type(Handle, u64, *mut c_int) -> c_int;
+    fn rbd_snap_get_timestamp(Handle, u64, *mut timespec) -> c_int;
+    fn rbd_snap_create(Handle, Text) -> c_int;
+    fn rbd_snap_remove(Handle, Text) -> c_int;
+    fn rbd_snap_rename(Handle, Text, Text) -> c_int;
+    fn rbd_snap_rollback(Handle, Text) -> c_int;
+    fn rbd_diff_iterate2(Handle, Text, u64, u64, u8, u8, Differs, Arg) -> c_int;
 }
 
 /// `rbd_image_info_t`.
@@ -166,6 +245,11 @@ impl Api {
         static API: OnceLock<Api> = OnceLock::new();
         API.get().map_or_else(|| Self::load().map(|api| API.get_or_init(|| api)), Ok)
     }
+}
+
+/// For calls that report how far they have come.
+pub extern "C" fn no_progress(_: u64, _: u64, _: Arg) -> c_int {
+    0
 }
 
 /// Ceph returns a count, or an error number negated.

@@ -193,6 +193,10 @@ impl Gateway {
         });
     }
 
+    pub fn member_count(&self) -> usize {
+        self.state().ledger.members.len()
+    }
+
     /// Fails unless this is the ledger that `session` joined, and it is still a member.
     fn check_membership(&self, session: &Session, ledger: &Ledger) -> io::Result<()> {
         if ledger.members.contains_key(&session.id) && ledger.birth == self.state().ledger.birth {

@@ -9,16 +9,16 @@ use uuid::Uuid;
 
 use crate::ImageName;
 use crate::client::{Client, Pool, Refusal};
-use crate::ffi::{self, Api, Arg, Handle, ImageInfo, Setting, check, text};
+use crate::ffi::{self, Api, Handle, ImageInfo, Setting, check, text};
 use crate::options::FIXED;
 
 /// What tells an image or snapshot from all others, whatever it is called.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
-    cluster: String,
+    pub cluster: String,
     pub pool: i64,
-    image: String,
-    snapshot: Option<u64>,
+    pub image: String,
+    pub snapshot: Option<u64>,
 }
 
 impl Identity {
@@ -187,12 +187,15 @@ impl Image {
 
     /// Fails for a smaller size.
     pub fn grow(&self, size_bytes: u64) -> io::Result<()> {
-        extern "C" fn progress(_: u64, _: u64, _: Arg) -> c_int {
-            0
-        }
         // SAFETY: the callback does not use its argument.
         check(unsafe {
-            (self.api.rbd_resize2)(self.handle, size_bytes, false, progress, ptr::null_mut())
+            (self.api.rbd_resize2)(
+                self.handle,
+                size_bytes,
+                false,
+                ffi::no_progress,
+                ptr::null_mut(),
+            )
         })
         .map(drop)
     }

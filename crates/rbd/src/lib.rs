@@ -3,6 +3,8 @@
 //! An [`RbdDisk`] is a [`Backend`](longbus_block::Backend). Ceph's libraries are loaded when the
 //! first is opened, so nothing of Ceph is needed to build this crate.
 //!
+//! An [`RbdPool`] makes, describes and deletes images, their snapshots and their clones.
+//!
 //! Each disk has its own connection to the cluster, and five threads beside Ceph's. Opening and
 //! dropping one may wait for some seconds. Its channels never wait.
 //!
@@ -32,9 +34,11 @@ mod gateway;
 mod image;
 mod ledger;
 mod options;
+mod pool;
 mod presence;
 mod request;
 mod session;
 
 pub use disk::RbdDisk;
 pub use options::{ImageName, Invalid, Options};
+pub use pool::{RbdExtent, RbdPool, RbdVolume, Space};

@@ -17,7 +17,7 @@ use crate::image::Image;
 use crate::ledger::Ledger;
 
 /// Above the most reservations, and the most members, that an image can have.
-const MAX_LEDGER_BYTES: usize = 8 << 20;
+pub const MAX_LEDGER_BYTES: usize = 8 << 20;
 
 /// Closing waits for the cluster and for Ceph's own threads, any of which may drop the last of
 /// these. So that is done on a new thread.

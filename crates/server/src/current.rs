@@ -51,12 +51,14 @@ impl Moving {
     }
 
     /// Whether `step` starts or stops either end of the move of disk `name`, or a user of one.
-    fn is_disturbed_by(&self, step: &Step, name: &String) -> bool {
+    fn is_disturbed_by(&self, step: &Step, name: &str) -> bool {
         let is_end = |key: &Key| matches!(key, Key::Disk(disk) if disk == name || Some(disk) == self.replaced.as_ref());
         let location = self.storage.location();
         let opens = matches!(&step.new, Some(Object::Disk(disk))
             if location.is_some() && disk.storage.location() == location);
-        !step.in_place && (opens || is_end(&step.key) || needs(step).iter().any(is_end))
+        let is_pool =
+            self.storage.volume().is_some_and(|it| step.key == Key::Pool(it.pool.clone()));
+        !step.in_place && (opens || is_pool || is_end(&step.key) || needs(step).iter().any(is_end))
     }
 }
 

@@ -6,6 +6,7 @@
 //! A pool describes itself, so the model says only where it is. A volume enters the model when a
 //! disk is made of it.
 
+mod ceph;
 mod kind;
 pub mod local;
 pub mod offline;
@@ -22,13 +23,14 @@ use crate::disk::{self, Disk};
 use crate::error::Error;
 use crate::value::{Settings, is_default};
 
-const CLASSES: &[&Class] = &[&local::CLASS];
+const CLASSES: &[&Class] = &[&ceph::CLASS, &local::CLASS];
 
 /// Where a pool is. It dereferences to its [`Kind`].
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Store {
     Disk(local::OnDisk),
+    Ceph(ceph::InCeph),
 }
 
 impl Deref for Store {
@@ -37,6 +39,7 @@ impl Deref for Store {
     fn deref(&self) -> &Self::Target {
         match self {
             Self::Disk(one) => one,
+            Self::Ceph(one) => one,
         }
     }
 }

@@ -2,8 +2,8 @@
 
 mod declaring;
 mod disks;
-mod pools;
 mod moves;
+mod pools;
 mod slips;
 mod volumes;
 mod watch;
@@ -13,8 +13,8 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub use self::volumes::{Volumes, implicit_disk, split};
 use self::moves::Moves;
+pub use self::volumes::{Volumes, implicit_disk, split};
 pub use self::watch::watch;
 use crate::change::opening::loss;
 use crate::change::{Circumstances, Parts, Plan};

@@ -2,6 +2,7 @@
 
 mod declared;
 mod kills;
+mod volumes;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};

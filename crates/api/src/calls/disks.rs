@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 calls! {
     /// Asks for every disk, in the order of their names.
-    ListDisks = "longbus_list_disks" -> Vec<ListedDisk> {}
+    ListDisks = "longbus_get_disks" -> Vec<ListedDisk> {}
 
     /// Starts to copy a disk to other storage, which then takes its place. It does not wait.
     MoveDisk = "longbus_move_disk" -> Move {

@@ -239,7 +239,12 @@ impl<'a> Matching<'a> {
                 disk.storage.location().zip(found.and_then(|it| it.1.storage.location()));
             settled.respelled.extend(locations.filter(|(now, earlier)| now != earlier));
             let namespace = Namespace { nsid, disk: disk.name.clone(), ..namespace.clone() };
-            settled.model.add(Object::Disk(disk))?;
+            // One that has moved may be in a pool that a call has made.
+            let pool = disk.storage.volume().map(|it| it.pool.as_str());
+            match pool.is_some_and(|name| settled.model.pool(name).is_err()) {
+                true => settled.model.set(&Key::Disk(disk.name.clone()), Some(Object::Disk(disk))),
+                false => settled.model.add(Object::Disk(disk))?,
+            }
             settled.model.add(Object::Namespace(namespace))?;
         }
         Ok(())

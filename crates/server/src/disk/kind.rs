@@ -197,6 +197,11 @@ pub trait Open: Backend {
         None
     }
 
+    /// Whether storage that is [shared](Kind::is_shared) is open elsewhere too.
+    fn has_other_servers(&self) -> bool {
+        false
+    }
+
     /// Makes its present size durable. This may wait.
     fn sync_size(&self) -> Result<(), Error> {
         Ok(())

@@ -54,20 +54,15 @@ fn create(params: &mut Params) -> Result<(Storage, Option<u32>), Error> {
     let pool: String = params.required("pool_name")?;
     let mut rbd = Rbd::named(&format!("{pool}/{}", params.required::<String>("rbd_name")?))?;
     let config = params.optional("config")?.unwrap_or(json!({}));
-    rbd.add_settings(config, Path::new("")).map_err(|error| error.at("config"))?;
+    add_settings(&mut rbd.ceph, config, Path::new("")).map_err(|error| error.at("config"))?;
     rbd.ceph.extend(params.optional("user_id")?.map(|user| ("user".to_owned(), user)));
     rbd.read_only = params.flag("read_only")?;
     params.unsupported(&["cluster_name"])?;
     Ok((Storage::Rbd(rbd), Some(params.required("block_size")?)))
 }
 
-impl Rbd {
-    fn named(text: &str) -> Result<Self, Error> {
-        let image = text.parse().map_err(Error::invalid)?;
-        Ok(Self { image, read_only: false, ceph: BTreeMap::new() })
-    }
-
-    fn add_settings(&mut self, settings: Value, folder: &Path) -> Result<(), Error> {
+    /// Adds a table of Ceph's settings to `ceph`. Relative paths start at `folder`.
+pub fn add_settings(ceph: &mut BTreeMap<String, String>, settings: Value, folder: &Path) -> Result<(), Error> {
         // serde's own error would quote the value, which may hold a key.
         let settings: BTreeMap<String, String> = serde_json::from_value(settings)
             .map_err(|_| Error::invalid("it must be an object whose values are strings"))?;
@@ -76,9 +71,19 @@ impl Rbd {
             if matches!(name.as_str(), "conf" | "keyring" | "keyfile") && !value.starts_with('$') {
                 value = absolute(folder, value.as_ref())?.to_string_lossy().into_owned();
             }
-            self.ceph.insert(name, value);
+            ceph.insert(name, value);
         }
         Ok(())
+    }
+
+impl Rbd {
+    pub fn new(image: ImageName, read_only: bool, ceph: BTreeMap<String, String>) -> Self {
+        Self { image, read_only, ceph }
+    }
+
+    fn named(text: &str) -> Result<Self, Error> {
+        let image = text.parse().map_err(Error::invalid)?;
+        Ok(Self { image, read_only: false, ceph: BTreeMap::new() })
     }
 
     fn rbd_options(&self, disk: &Disk) -> Options {
@@ -100,7 +105,7 @@ impl Kind for Rbd {
     fn set(&mut self, option: &str, value: Value, folder: &Path) -> Result<(), Error> {
         match option {
             "read_only" => self.read_only = switch(&value)?,
-            _ => self.add_settings(value, folder)?,
+            _ => add_settings(&mut self.ceph, value, folder)?,
         }
         Ok(())
     }
@@ -177,5 +182,9 @@ impl Kind for Rbd {
 impl Open for RbdDisk {
     fn identity(&self) -> Option<Value> {
         Some(json!(self.info().uuid))
+    }
+
+    fn has_other_servers(&self) -> bool {
+        self.has_other_gateways()
     }
 }

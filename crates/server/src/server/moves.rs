@@ -6,6 +6,7 @@
 mod ends;
 mod job;
 mod switch;
+mod volumes;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,8 +16,9 @@ use std::time::{Duration, Instant};
 
 use longbus_api::calls::{Move, MoveDisk, MoveState};
 
-use self::ends::{Claim, Ends, find_disk};
+use self::ends::{Claim, Destination, Ends, find_disk, open_disk};
 use self::job::Job;
+use self::volumes::{Target, disk_name};
 use super::Server;
 use crate::error::Error;
 use crate::lock;
@@ -49,8 +51,7 @@ impl Moves {
         }
         let server = self.server()?;
         let folder = call.folder.as_deref().unwrap_or("".as_ref());
-        let (claim, wish) = Claim::new(&server, &call.from, &call.to, folder)?;
-        let ends = Ends::open(&server, wish, call.overwrite)?;
+        let (claim, ends) = take_ends(&server, call, folder)?;
         let job = Arc::new(Job::new(&ends, call));
         let report = job.report();
         let running = job.clone();
@@ -74,8 +75,10 @@ impl Moves {
     }
 
     fn job(&self, disk: &str, folder: Option<&Path>) -> Result<Arc<Job>, Error> {
-        let model = self.server()?.current().model.clone();
-        let name = &find_disk(&model, disk, folder.unwrap_or("".as_ref()))?.name;
+        let server = self.server()?;
+        let model = server.current().model.clone();
+        let name =
+            &find_disk(&model, &disk_name(&server, disk), folder.unwrap_or("".as_ref()))?.name;
         let job = lock(&self.jobs).get(name).cloned();
         job.ok_or_else(|| Error::not_found(format!("move of disk {name:?} in this process")))
     }
@@ -98,6 +101,29 @@ impl Moves {
         let jobs = Vec::from_iter(lock(&self.jobs).values().cloned());
         end(&jobs);
     }
+}
+
+/// A volume that was made for a move which is then refused goes again.
+fn take_ends(server: &Arc<Server>, call: &MoveDisk, folder: &Path) -> Result<(Claim, Ends), Error> {
+    let model = server.current().model.clone();
+    let source = find_disk(&model, &disk_name(server, &call.from), folder)?;
+    let size_bytes = open_disk(server, &source.name)?.open.info().size_bytes;
+    let target = Target::find(server, &call.to, source, size_bytes)?;
+    let take = || {
+        let destination = match &target {
+            Some(target) => Destination::of_volume(&model, target),
+            None => Destination::read(&model, &call.to, folder)?,
+        };
+        let (claim, wish) = Claim::new(server, &source.name, &destination)?;
+        Ok((claim, Ends::open(server, wish, call.overwrite)?))
+    };
+    take().inspect_err(|_| {
+        if let Some(Target { volume, is_new: true, .. }) = &target
+            && let Err(error) = server.volumes().delete(&volume.path())
+        {
+            tracing::warn!("the empty volume {:?} stays behind: {error}", volume.path());
+        }
+    })
 }
 
 fn end(jobs: &[Arc<Job>]) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use longbus_block::{Backend, Mirror, find_data};
 
+use super::volumes::{self, Target};
 use crate::config::export;
 use crate::current::{Current, Moving};
 use crate::disk::{Disk, Open, Storage};
@@ -37,6 +38,32 @@ pub fn find_disk<'a>(model: &'a Model, text: &str, folder: &Path) -> Result<&'a 
     }
 }
 
+/// Where a move is to go.
+pub enum Destination {
+    Disk(String),
+    Storage(Storage),
+}
+
+impl Destination {
+    pub fn read(model: &Model, text: &str, folder: &Path) -> Result<Self, Error> {
+        if let Ok(disk) = model.disk_or_alias(text) {
+            return Ok(Self::Disk(disk.name.clone()));
+        }
+        let (disk, unstated) =
+            export(String::new(), text, folder).map_err(|it| it.at(format!("{text:?}")))?;
+        if disk.uuid_given || !unstated.block_size {
+            let cause = "a disk keeps its UUID and block size when it moves; leave them out";
+            return Err(Error::invalid(cause));
+        }
+        Ok(Self::Storage(disk.storage))
+    }
+
+    pub fn of_volume(model: &Model, Target { volume, storage, .. }: &Target) -> Self {
+        let disk = model.disks().find(|disk| disk.volume_uuid() == Some(volume.uuid));
+        disk.map_or_else(|| Self::Storage(storage.clone()), |disk| Self::Disk(disk.name.clone()))
+    }
+}
+
 /// What a move was asked to do.
 pub struct Wish {
     source: String,
@@ -47,20 +74,13 @@ pub struct Wish {
 }
 
 impl Wish {
-    fn new(model: &Model, from: &str, to: &str, folder: &Path) -> Result<Self, Error> {
-        let source = find_disk(model, from, folder)?;
-        let (storage, holder) = match model.disk_or_alias(to) {
-            Ok(disk) => (disk.storage.clone(), Some(disk)),
-            Err(_) => {
-                let (disk, unstated) =
-                    export(String::new(), to, folder).map_err(|it| it.at(format!("{to:?}")))?;
-                if disk.uuid_given || !unstated.block_size {
-                    let cause =
-                        "a disk keeps its UUID and block size when it moves; leave them out";
-                    return Err(Error::invalid(cause));
-                }
-                let holder = model.disks().find(|it| overlaps(&it.storage, &disk.storage));
-                (holder.map_or(disk.storage, |it| it.storage.clone()), holder)
+    fn new(model: &Model, from: &str, to: &Destination) -> Result<Self, Error> {
+        let source = model.disk(from)?;
+        let (storage, holder) = match to {
+            Destination::Disk(name) => model.disk(name).map(|it| (it.storage.clone(), Some(it)))?,
+            Destination::Storage(storage) => {
+                let holder = model.disks().find(|it| overlaps(&it.storage, storage));
+                (holder.map_or(storage, |it| &it.storage).clone(), holder)
             }
         };
         if let Some(holder) = holder {
@@ -113,15 +133,10 @@ pub struct Claim {
 }
 
 impl Claim {
-    pub fn new(
-        server: &Arc<Server>,
-        from: &str,
-        to: &str,
-        folder: &Path,
-    ) -> Result<(Self, Wish), Error> {
+    pub fn new(server: &Arc<Server>, from: &str, to: &Destination) -> Result<(Self, Wish), Error> {
         let mut outcome = None;
         let _reserved = server.parts.current.reserve(|Current { model, .. }| {
-            let wish = Wish::new(model, from, to, folder)?;
+            let wish = Wish::new(model, from, to)?;
             let unchanged = |name: &String| model.disk(name).cloned().map(Object::Disk);
             let disks = wish.replaced.iter().chain([&wish.source]).map(unchanged);
             let steps = model.steps(Command::Set(disks.collect::<Result<_, _>>()?));
@@ -172,8 +187,14 @@ impl Ends {
         check_definition(server, &source.definition, &definition).map_err(|it| refuse(&it))?;
         let open = match &wish.replaced {
             Some(name) => open_disk(server, name)?.open,
-            None => open_for_writing(&definition)?,
+            None => open_for_writing(server, &definition)?,
         };
+        if open.has_other_servers() {
+            return Err(refuse(&"it is in use by another server"));
+        }
+        if source.open.info().read_only != definition.storage.is_read_only() {
+            return Err(refuse(&"only one of the two is read-only"));
+        }
         let is_write_through =
             |it: &Storage| it.options().get("write_cache") == Some(&false.into());
         if is_write_through(&source.definition.storage) && open.info().volatile_cache {
@@ -200,29 +221,32 @@ impl Ends {
     }
 }
 
-fn open_disk(server: &Server, name: &str) -> Result<OpenDisk, Error> {
+pub fn open_disk(server: &Server, name: &str) -> Result<OpenDisk, Error> {
     let disk = server.effects().disks.get(name).ok().filter(|it| it.open.info().fault.is_none());
     let offline = || format!("disk {} is offline; `longbus status` says why", quoted(name));
     disk.ok_or_else(|| Error::invalid(offline()))
 }
 
-fn open_for_writing(disk: &Disk) -> Result<Arc<dyn Open>, Error> {
+fn open_for_writing(server: &Server, disk: &Disk) -> Result<Arc<dyn Open>, Error> {
     let mut disk = disk.clone();
     disk.storage.configure("read_only", false.into(), "".as_ref())?;
-    disk.storage.open(&disk)
+    volumes::open(server, &disk)
+}
+
+/// The storage itself, or that of its pool if it is a volume.
+fn bottom<'a>(model: &'a Model, storage: &'a Storage) -> &'a Storage {
+    let below = || model.disk(model.pool(&storage.volume()?.pool).ok()?.store.disk()?).ok();
+    below().map_or(storage, |disk| &disk.storage)
 }
 
 /// Refuses to make `old` into `new` if that could not be served, or would lose something.
 pub fn check_definition(server: &Server, old: &Disk, new: &Disk) -> Result<(), Error> {
     new.check()?;
-    if new.storage.location().is_none() && !(old.storage.is_volatile() && new.storage.is_volatile())
-    {
+    let mut model = server.current().model.clone();
+    let [from, to] = [old, new].map(|disk| bottom(&model, &disk.storage));
+    if to.location().is_none() && !(from.is_volatile() && to.is_volatile()) {
         return Err(Error::invalid("it would not keep the data"));
     }
-    if old.storage.is_read_only() != new.storage.is_read_only() {
-        return Err(Error::invalid("only one of the two is read-only"));
-    }
-    let mut model = server.current().model.clone();
     let Some(namespace) = model.namespace_of(&old.name).cloned() else { return Ok(()) };
     let retained = server.effects().namespaces.retain(&namespace);
     if new.storage.is_shared() && retained.is_some_and(|(_, it)| it.has_registrants()) {

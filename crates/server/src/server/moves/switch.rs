@@ -10,6 +10,7 @@ use longbus_block::{Backend, Mirror, erase, find_data};
 
 use super::ends::{Ends, Wish, check_definition, holds_data, refused};
 use super::job::Job;
+use super::volumes::check_name;
 use crate::change::opening::{observe, watch_syncs};
 use crate::current::{Current, Reserved};
 use crate::disk::{Disk, Storage};
@@ -36,7 +37,7 @@ pub fn carry_out(server: &Server, job: &Arc<Job>, ends: Ends) -> Result<bool, Er
         job.supervise(mirror, move |pace| copied.copy(pace).map_err(Error::invalid))?;
         job.enter(MoveState::Switching, size_bytes)
     };
-    if source.definition.storage.is_read_only() {
+    if destination.definition.storage.is_read_only() {
         copy(&mirror)?;
         let OpenDisk { open, definition } = destination;
         open.sync_size()?;
@@ -108,6 +109,7 @@ fn switch(
     let (mut reserved, old) = reserve(server, &definition.name)?;
     let new = Disk { storage: definition.storage, identity: open.identity(), ..old.clone() };
     check_definition(server, &old, &new).map_err(|error| refused(&new.storage, error))?;
+    check_name(server, &new.storage, &*open)?;
     if source.open.info().size_bytes > open.info().size_bytes {
         return Err(refused(&new.storage, "the disk has outgrown it meanwhile"));
     }

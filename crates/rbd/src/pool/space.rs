@@ -1,0 +1,107 @@
+//! A thread that asks how full a pool is, and so also knows whether its cluster answers.
+
+use std::io::{self, ErrorKind};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::{Catalog, refusal};
+
+const LOOK_INTERVAL: Duration = Duration::from_secs(2);
+/// Every image is read at one look in so many, for what other clients have made and deleted.
+const LOOKS_PER_LIST: u64 = 150;
+/// A cluster that takes longer over a look does not answer.
+const LOOK_TIMEOUT: Duration = Duration::from_secs(8);
+
+/// What a pool holds. Ceph's manager reports the first two, which are zero without one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Space {
+    /// What all its namespaces store, before replication.
+    pub used_bytes: u64,
+    /// How much more it could store.
+    pub free_bytes: u64,
+    /// The sizes of its images.
+    pub promised_bytes: u64,
+    /// How many images it has.
+    pub volumes: usize,
+    /// How many snapshots they have.
+    pub snapshots: usize,
+}
+
+#[derive(Default)]
+struct Look {
+    space: Space,
+    /// When the one that is under way began.
+    began: Option<Instant>,
+}
+
+/// Its thread ends once it is dropped.
+pub struct Monitor {
+    look: Arc<Mutex<Look>>,
+    _running: Sender<()>,
+}
+
+fn silent() -> io::Error {
+    refusal(ErrorKind::TimedOut, "the cluster does not answer")
+}
+
+impl Monitor {
+    /// Returns once the pool has been found usable.
+    pub fn start(catalog: Arc<Catalog>) -> io::Result<Self> {
+        let look = Arc::<Mutex<Look>>::default();
+        let shared = look.clone();
+        let (running, dropped) = mpsc::channel();
+        let (tell, first) = mpsc::channel();
+        let watch = move || {
+            let state = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+            for count in 0.. {
+                state().began = Some(Instant::now());
+                let space = measure(&catalog);
+                let known = space.as_ref().copied().unwrap_or(state().space);
+                *state() = Look { space: known, began: None };
+                if count == 0 {
+                    // Nobody listens after a time-out.
+                    let _ = tell.send(space.map(drop));
+                }
+                if count % LOOKS_PER_LIST == 0 {
+                    // Calls that need the images say what is wrong.
+                    let _ = catalog.list();
+                }
+                if dropped.recv_timeout(LOOK_INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        };
+        thread::Builder::new().name("longbus-rbd-pool".into()).spawn(watch)?;
+        first.recv_timeout(LOOK_TIMEOUT).map_err(|_| silent())??;
+        Ok(Self { look, _running: running })
+    }
+
+    pub fn space(&self) -> io::Result<Space> {
+        let look = self.look.lock().unwrap_or_else(PoisonError::into_inner);
+        match look.began {
+            Some(began) if began.elapsed() > LOOK_TIMEOUT => Err(silent()),
+            _ => Ok(look.space),
+        }
+    }
+}
+
+/// Asks both an OSD and a monitor.
+fn measure(catalog: &Catalog) -> io::Result<Space> {
+    match catalog.pool.read(c"rbd_directory", 1) {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let report = catalog.pool.client.ask_monitor(cr#"{"prefix": "df", "format": "json"}"#)?;
+    Ok(space_in(&serde_json::from_slice(&report)?, catalog.pool_id))
+}
+
+fn space_in(report: &Value, pool_id: i64) -> Space {
+    let pool = report["pools"].as_array().into_iter().flatten().find(|pool| pool["id"] == pool_id);
+    let figure = |name| pool.and_then(|pool| pool["stats"][name].as_u64()).unwrap_or(0);
+    Space { used_bytes: figure("stored"), free_bytes: figure("max_avail"), ..Space::default() }
+}
