@@ -186,6 +186,7 @@ impl Connection {
     pub fn close(&mut self, cx: &mut Cx<'_>, counters: &mut Counters) {
         self.closed_at = Some(cx.clock());
         self.receiver.abandon(cx);
+        self.turn.lift_limit();
         self.send_all(cx, counters);
     }
 

@@ -39,6 +39,16 @@ impl Turn {
         Self { limit: LIGHT_BYTES, used: 0, place: Place::Outside }
     }
 
+    /// Lets a connection that is closing send all that its socket takes.
+    pub fn lift_limit(&mut self) {
+        self.limit = u32::MAX.into();
+    }
+
+    /// Whether it is the thread that keeps the connection waiting, and not its host.
+    pub fn is_in_line(&self) -> bool {
+        self.place == Place::InLine
+    }
+
     #[inline]
     pub fn receive_limit(&self) -> u64 {
         self.limit

@@ -33,6 +33,9 @@ impl Backpressure {
 
 impl Connection {
     pub fn reclaim(&mut self, cx: &mut Cx<'_>) {
+        if self.turn.is_in_line() {
+            return;
+        }
         self.reclaim_writes(cx);
         self.reclaim_reads(cx);
     }
