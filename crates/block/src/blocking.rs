@@ -64,7 +64,7 @@ impl BlockingChannel {
                 Some(Submitted::Pending) | None => {}
             }
             self.io.poll(&mut done);
-            if let Some(Completion { op, result, .. }) = done.pop() {
+            if let Some(Completion { op, result }) = done.pop() {
                 return result.map(|()| op);
             }
             let timeout = unsent.is_some().then_some(RETRY_INTERVAL);

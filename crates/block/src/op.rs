@@ -45,9 +45,6 @@ pub struct Op {
     pub len_bytes: u64,
     /// Page-aligned buffers for a read, write or comparison. Other kinds return it untouched.
     pub data: Buffers,
-    /// The caller wants this write durable. A backend may see to that and [say so](Completion::durable).
-    /// Otherwise the caller flushes afterwards.
-    pub fua: bool,
     /// The layer whose part it is, or zero.
     pub(crate) route: u32,
 }
@@ -56,7 +53,7 @@ impl Op {
     /// An operation on `len_bytes` at `offset_bytes`.
     #[inline]
     pub fn new(tag: u64, kind: OpKind, offset_bytes: u64, len_bytes: u64, data: Buffers) -> Self {
-        Self { tag, host: 0, kind, offset_bytes, len_bytes, data, fua: false, route: 0 }
+        Self { tag, host: 0, kind, offset_bytes, len_bytes, data, route: 0 }
     }
 
     /// Refuses an operation whose buffers do not match its length, or whose range wraps around.
@@ -77,7 +74,7 @@ impl Op {
     /// Ends the operation.
     #[inline]
     pub fn complete(self, result: Result<(), Error>) -> Completion {
-        Completion { op: self, result, durable: false }
+        Completion { op: self, result }
     }
 
     #[inline]
@@ -94,8 +91,6 @@ pub struct Completion {
     pub op: Op,
     /// Whether all of it was done.
     pub result: Result<(), Error>,
-    /// It is a write that needs no flush. That says nothing of other writes.
-    pub durable: bool,
 }
 
 /// Why an operation failed.

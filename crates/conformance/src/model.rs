@@ -20,8 +20,6 @@ pub struct Behaviour {
     pub full: bool,
     /// It lends its memory, and writes from the caller's.
     pub lend: bool,
-    /// It makes a write with FUA durable by itself.
-    pub fua: bool,
     /// Operations of this kind fail, without effect.
     pub fail: Option<(OpKind, Error)>,
 }
@@ -130,16 +128,7 @@ impl Model {
             OpKind::Flush => {}
             _ => self.cache.write(start, &vec![0; len]),
         }
-        let mut completion = op.complete(Ok(()));
-        if completion.op.fua && state.behaviour.fua {
-            let State { durable, stalled, .. } = &mut *state;
-            let flushes = stalled.iter_mut().map(|(_, image, _)| image).filter(|it| it.flush > 0);
-            for image in flushes.chain([durable]) {
-                self.cache.read(start, &mut image.bytes[start..start + len]);
-            }
-            completion.durable = true;
-        }
-        completion
+        op.complete(Ok(()))
     }
 
     fn lends(&self) -> bool {

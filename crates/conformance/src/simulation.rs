@@ -218,13 +218,7 @@ impl Simulation {
         let rng = &mut self.rig.rng;
         let kind = [OpKind::Read, OpKind::Write, OpKind::Flush].get(rng.usize(..20));
         let fail = kind.map(|&kind| (kind, Error::Os(5)));
-        let new = Behaviour {
-            stall: rng.bool(),
-            full: rng.u8(..6) == 0,
-            lend: rng.bool(),
-            fua: rng.bool(),
-            fail,
-        };
+        let new = Behaviour { stall: rng.bool(), full: rng.u8(..6) == 0, lend: rng.bool(), fail };
         self.rig.disk.set(|it| *it = new);
     }
 

@@ -4,6 +4,8 @@
 //! workers. The kernel's own threads would be bounded by no rule that keeps stalled disks apart.
 //!
 //! Buffers are not registered: that gains nothing on huge pages, and would lock the pool in memory.
+//! A write with FUA is followed by a flush rather than given `RWF_DSYNC`, whose error does not tell a
+//! bad sector from a failed sync that lost other writes.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
@@ -148,8 +150,7 @@ impl Ring {
             }
             let Transfer { port, op, .. } = transfer;
             if let Some(result) = outcome {
-                let durable = result.is_ok() && port.storage().syncs_in_ring(&op);
-                done.push(Completion { durable, ..op.complete(result) });
+                done.push(op.complete(result));
             } else {
                 let workers = port.storage().workers_for(op.kind).clone();
                 match workers.push(port, op) {
@@ -200,7 +201,7 @@ impl Slot {
         let list = self.pieces.as_ptr().cast();
         let count = clamp(self.pieces.len());
         let is_read = op.kind == OpKind::Read;
-        let is_durable = port.storage().syncs_in_ring(op);
+        let is_durable = port.storage().write_through && !is_read;
         let flags = libc::RWF_NOWAIT | if is_durable { libc::RWF_DSYNC } else { 0 };
         match (&self.pieces[..], is_read) {
             ([Piece(only)], true) => {

@@ -223,7 +223,7 @@ impl Storage {
             return None;
         }
         match result.map_err(|error| self.explain(error)) {
-            result if !self.syncs_in_ring(op) => Some(result),
+            result if !self.writes_through(op) => Some(result),
             Ok(()) => (!self.syncs.has_failed()).then_some(Ok(())),
             Err(error @ Error::NoSpace) => Some(Err(error)),
             // The kernel does not say whether it was the write that failed, or its sync.
@@ -232,13 +232,6 @@ impl Storage {
                 None
             }
         }
-    }
-
-    /// Whether a ring makes this transfer durable, with `RWF_DSYNC`. A drive that has FUA then needs
-    /// no flush of its whole cache.
-    #[inline]
-    pub(super) fn syncs_in_ring(&self, op: &Op) -> bool {
-        op.kind == OpKind::Write && (op.fua || self.write_through)
     }
 
     #[inline]

@@ -16,40 +16,6 @@ fn cut_power(mount: &Mount) {
 
 #[test]
 #[ignore = "needs root"]
-fn a_write_that_is_called_durable_outlasts_a_power_cut() {
-    for kind in ["ext4", "xfs"] {
-        let (_directory, backing) = image(IN_MEMORY, 320 * MIB);
-        let device = attach(&backing, "--sector-size 4096");
-        drop(Mount::format(kind, &device));
-        for fua in [true, false] {
-            let mount = Mount::new(&format!("-t {kind}"), &device.1);
-            let path = mount.create(MIB);
-            // A first write to such space is lost with the journal, though it needs no worker.
-            run("fallocate --length 1M", &[&path]);
-            let disk = open(&path, "").unwrap();
-            let mut rig = Rig::new(&disk);
-            let mut durable = 0;
-            run("sync --file-system", &[&mount.0.1]);
-            for place in 0..16 {
-                let mut op = rig.op(OpKind::Write, place * 8192, &[7; 4096]);
-                op.fua = fua;
-                assert!(rig.start(op).is_none());
-                rig.wait_for(1);
-                durable |= u32::from(rig.done.pop().unwrap().durable) << place;
-            }
-            cut_power(&mount);
-            drop((rig, disk, mount));
-
-            let mount = Mount::new(&format!("-t {kind}"), &device.1);
-            let found = fs::read(mount.1.path().join("disk.img")).unwrap();
-            let kept: u32 = (0..16).map(|at| u32::from(found[at * 8192] == 7) << at).sum();
-            assert_eq!((durable & !kept, durable != 0, kept != 0), (0, fua, fua), "{kind}");
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs root"]
 fn a_power_cut_takes_what_was_not_flushed_and_nothing_that_was() {
     for (kind, mount_options) in [("ext4", "-t ext4 -o commit=600"), ("xfs", "-t xfs")] {
         let (_directory, backing) = image(IN_MEMORY, 320 * MIB);

@@ -201,7 +201,6 @@ impl Core {
         let data = slot.buffers_for(kind).map(mem::take).unwrap_or_default();
         let mut op = Op::new(id.to_tag(), kind, offset, len, data);
         op.host = self.queues[slot.queue].controller().map_or(0, |of| of.host_key);
-        op.fua = slot.plan.durable && slot.plan.step.is(OpKind::Write) && slot.partner.is_none();
         let view = &mut self.views.all[key];
         let submitted = match may_start {
             true => view.channel.submit(&mut self.views.io, op),
@@ -245,7 +244,6 @@ impl Core {
         let slot = &mut self.requests[id];
         self.locks.unlock(&mut self.views, slot);
         slot.stage = Stage::Received;
-        slot.plan.durable &= !(completion.durable && completion.op.fua);
         slot.take_back(completion.op);
         completion.result
     }

@@ -16,16 +16,6 @@ use longbus_wire::{Command, Status};
 use crate::{add_disk, keep_alive, on, rig};
 
 #[test]
-fn a_write_that_the_disk_makes_durable_needs_no_flush() {
-    let mut rig = rig();
-    let io = rig.host().io;
-    rig.disk.set(|it| it.fua = true);
-    rig.write(io, 0, &[5; 512]);
-    rig.call(io, fua(blocks(nvm::WRITE, 512, 512)), Data::Out(vec![1; 512])).ok();
-    assert_eq!(rig.disk.durable(0..1024), [[0; 512], [1; 512]].concat());
-}
-
-#[test]
 fn the_disk_gets_new_commands_before_a_long_row_of_completions_is_answered() {
     let mut rig = Rig::with_groups(Tcp::default(), 1, |it| it.pool_bytes = 256 << 20);
     let hosts = [(); 8].map(|()| rig.host().io);
