@@ -130,7 +130,7 @@ fn size(folder: &Path, size_bytes: u64) -> Outcome {
         &open,
         OpKind::Write,
         4096,
-        256,
+        128,
         (0..size_bytes / CLUSTER).map(|cluster| cluster * CLUSTER),
     )?;
     pool.reclaim()?;
@@ -155,13 +155,12 @@ fn size(folder: &Path, size_bytes: u64) -> Outcome {
 
     old.prepare_handover()?;
     let new = Pool::follow(disk)?;
-    load(
-        &(old.open_volume(uuid)? as _),
-        OpKind::Write,
-        4096,
-        128,
-        scattered(size_bytes).take(60_000),
-    )?;
+    let began = Instant::now();
+    for thousands in 1..=200 {
+        let open: Arc<dyn Backend> = old.open_volume(uuid)?;
+        thread::sleep((Duration::from_millis(16) * thousands).saturating_sub(began.elapsed()));
+        load(&open, OpKind::Write, 4096, 128, scattered(size_bytes).take(1000))?;
+    }
     let ((), pause) = timed(|| new.catch_up(&old.freeze()?))?;
     println!(
         "| Mapped | Snapshot | Slowest write meanwhile | Opening | Peak memory | Hand-over's pause |"

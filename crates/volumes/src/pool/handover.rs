@@ -1,7 +1,8 @@
 //! Passing a pool that is in use to another process.
 
-use std::mem;
 use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+use std::{mem, thread};
 
 use longbus_block::Backend;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,8 @@ use crate::state::{Phase, State, Topic};
 const VERSION: u32 = 1;
 /// A checkpoint of the other process can take the journal away while it is being read.
 const ATTEMPTS: usize = 3;
+/// How often a pool that follows another process looks for new blocks.
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Where a [frozen](Pool::freeze) pool left off.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,13 +48,22 @@ impl Pool {
         block_on(self.prepare())
     }
 
-    /// Loads the maps of a pool that another process is using, and writes nothing. Its volumes can
-    /// be opened, but their I/O waits.
+    /// Loads the maps of a pool that another process is using, and keeps them up to date. It writes
+    /// nothing. Its volumes can be opened, but their I/O waits.
     pub fn follow(disk: Arc<dyn Backend>) -> Result<Self, Error> {
         if disk.info().read_only {
             return Self::open_read_only(disk);
         }
-        Self::follow_without_thread(disk)?.with_thread()
+        let pool = Self::follow_without_thread(Arc::clone(&disk))?.with_thread()?;
+        let handle = Arc::downgrade(&pool.0);
+        // Whatever stops this thread, `catch_up` reads what it has left.
+        thread::Builder::new().name("pool".to_owned()).spawn(move || {
+            let Ok(port) = Port::open(&disk) else { return };
+            while handle.upgrade().is_some_and(|it| matches!(Self(it).keep_up(&port), Ok(true))) {
+                thread::sleep(FOLLOW_INTERVAL);
+            }
+        })?;
+        Ok(pool)
     }
 
     /// Lets the changes that have begun end. After that the pool writes nothing, and changes wait.
@@ -61,8 +73,8 @@ impl Pool {
         self.handover()
     }
 
-    /// Reads what the other process has added to the journal since [`follow`](Self::follow). Reads
-    /// work from now on.
+    /// Reads what the other process has added to the journal in its last moments. Reads work from
+    /// now on.
     pub fn catch_up(&self, handover: &Handover) -> Result<(), Error> {
         let port = Port::open(self.disk())?;
         let tail = self.0.tail.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -114,6 +126,30 @@ impl Pool {
         let pool = Self::without_thread(disk, State { phase: Phase::Following, ..state });
         *pool.0.tail.lock().unwrap_or_else(PoisonError::into_inner) = Some(tail);
         Ok(pool)
+    }
+
+    /// Applies the blocks that the other process has added. Returns whether to go on following.
+    pub(crate) fn keep_up(&self, port: &Port) -> Result<bool, Error> {
+        let mut tail = self.0.tail.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(tail) = tail.as_mut() else { return Ok(false) };
+        let label = port.block_on(recovery::read_label(port, self.disk()))?;
+        let mut state = self.shared().lock();
+        if state.phase != Phase::Following || label.start != state.label.start {
+            return Ok(false);
+        } else if label != state.label {
+            tail.forget(label.settled);
+            state.space.grow(label.places);
+            state.label = label;
+        }
+        loop {
+            let range = state.journal.rest_of_place();
+            drop(state);
+            let bytes = port.block_on(port.read(range))?;
+            state = self.shared().lock();
+            if !tail.apply_place(&mut state, &bytes)? {
+                return Ok(true);
+            }
+        }
     }
 
     pub(crate) fn handover(&self) -> Result<Handover, Error> {

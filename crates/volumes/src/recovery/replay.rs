@@ -25,6 +25,8 @@ pub(crate) struct Tail {
     pub(super) filled: BTreeMap<(u32, u32), (u64, Vec<Sum>)>,
     pub(super) snapshots: Vec<(u64, Uuid)>,
     freed: Vec<(u64, u32)>,
+    /// A block has been applied in part, so no more can be.
+    is_broken: bool,
 }
 
 type Outcome = Result<(), &'static str>;
@@ -32,14 +34,10 @@ type Outcome = Result<(), &'static str>;
 impl Tail {
     /// Applies the blocks from the journal's next one on, for as long as they follow one another.
     pub(crate) async fn replay(&mut self, port: &Port, state: &mut State) -> Result<(), Error> {
-        'places: loop {
+        loop {
             let bytes = port.read(state.journal.rest_of_place()).await?;
-            for bytes in bytes.chunks(PIECE) {
-                let position = state.journal.next();
-                let Some((records, next)) = block::decode(bytes, position) else { break 'places };
-                self.apply_block(state, records, next).map_err(|why| {
-                    Error::Damaged(format!("block {} of its journal {why}", position.sequence))
-                })?;
+            if !self.apply_place(state, &bytes)? {
+                break;
             }
         }
         let end = state.journal.next().sequence;
@@ -50,6 +48,29 @@ impl Tail {
             return Err(Error::Damaged(cause));
         }
         link(state).map_err(Error::damaged)
+    }
+
+    /// Applies the blocks in the rest of the journal's last place. Returns whether all were there.
+    pub(crate) fn apply_place(&mut self, state: &mut State, bytes: &[u8]) -> Result<bool, Error> {
+        for bytes in bytes.chunks(PIECE) {
+            let position = state.journal.next();
+            let Some((records, next)) = block::decode(bytes, position) else { return Ok(false) };
+            let outcome = match self.is_broken {
+                true => Err("cannot be applied"),
+                false => self.apply_block(state, records, next),
+            };
+            self.is_broken = outcome.is_err();
+            outcome.map_err(|why| {
+                Error::Damaged(format!("block {} of its journal {why}", position.sequence))
+            })?;
+        }
+        Ok(true)
+    }
+
+    /// Forgets the blocks before one.
+    pub(crate) fn forget(&mut self, settled: u64) {
+        self.filled.retain(|_, (sequence, _)| *sequence >= settled);
+        self.freed.retain(|(sequence, _)| *sequence >= settled);
     }
 
     /// Keeps the places that the tail frees from use until it is settled.

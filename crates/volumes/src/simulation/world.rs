@@ -289,7 +289,13 @@ impl World {
         }
         let new = at_once(&self.disk, || Pool::follow_without_thread(self.disk.clone()));
         let new = new.map_err(|error| format!("following: {error}"))?;
-        (0..self.random.usize(..200)).try_for_each(|_| self.step(true))?;
+        let port = Port::open(new.disk()).unwrap();
+        for _ in 0..self.random.usize(..200) {
+            self.step(true)?;
+            if self.random.u8(..50) == 0 {
+                at_once(&self.disk, || new.keep_up(&port)).map_err(|error| error.to_string())?;
+            }
+        }
         self.run_until(false, |world| world.hosts.is_idle())?;
         self.wait_for(false, control::freeze(old.shared()))?;
         if !self.disk.lock().is_idle() {

@@ -55,22 +55,34 @@ fn the_pause_reads_only_the_tail_and_writes_nothing() {
     old.prepare_handover().unwrap();
     let new = Pool::follow(new_disk.clone()).unwrap();
     let mut new_rig = rig(&new, volume);
-    assert!(matches!(new_disk.take(), [16..=32, 0]));
+    let [reads, others] = new_disk.take();
+    assert!(reads >= 16 && others == 0);
 
     old_rig.write(2 * MIB, &bytes(2, 2 * MIB)).unwrap();
     old_rig.order(OpKind::Deallocate, 0, CLUSTER).unwrap();
+    longbus_testing::eventually(|| new.info().used_bytes == 4 * MIB - CLUSTER);
+    old_rig
+        .write(CLUSTER, &[1; 4096])
+        .and_then(|()| old_rig.order(OpKind::Deallocate, 4 * MIB - 4096, 4096))
+        .unwrap();
     old_disk.take();
     let handover = old.freeze().unwrap();
     assert!(matches!(old.delete(volume), Err(Error::Closed)));
+    // Only a pool that has read the start of its journal before the pause can do without it.
+    let mut raw = Rig::new(&shared);
+    let first_block = raw.read(CLUSTER, 4096).unwrap();
+    raw.write(CLUSTER, &[0; 4096]).unwrap();
     new.catch_up(&handover).unwrap();
-    assert!(matches!(new_disk.take(), [3..=4, 0]));
+    raw.write(CLUSTER, &first_block).unwrap();
+    assert_eq!(new_disk.take()[1], 0);
+    assert_eq!(new_rig.read(4 * MIB - 8192, 8192).unwrap(), [[2; 4096], [0; 4096]].concat());
     drop((old_rig, old));
     longbus_testing::eventually(|| Arc::strong_count(&old_disk) == 1);
     assert_eq!(old_disk.take(), [0, 0]);
 
     let early = new_rig.op(OpKind::Write, 3 * MIB, &bytes(3, MIB));
     assert!(new_rig.start(early).is_none() && new_rig.done.is_empty());
-    assert_eq!(new_disk.take(), [0, 0]);
+    assert_eq!(new_disk.take()[1], 0);
     new.thaw();
     new_rig.wait_for(1);
     assert_eq!(new_rig.done[0].result, Ok(()));
