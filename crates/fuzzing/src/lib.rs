@@ -12,6 +12,7 @@ pub mod handover;
 pub mod host;
 mod input;
 mod mutate;
+pub mod pool;
 pub mod rdma;
 pub mod records;
 pub mod reservations;
