@@ -290,9 +290,9 @@ impl World {
         let new = at_once(&self.disk, || Pool::follow_without_thread(self.disk.clone()));
         let new = new.map_err(|error| format!("following: {error}"))?;
         let port = Port::open(new.disk()).unwrap();
-        for _ in 0..self.random.usize(..200) {
+        for step in 1..=self.random.usize(..200) {
             self.step(true)?;
-            if self.random.u8(..50) == 0 {
+            if step % 40 == 0 {
                 at_once(&self.disk, || new.keep_up(&port)).map_err(|error| error.to_string())?;
             }
         }
@@ -374,7 +374,10 @@ fn check_tight(state: &State) -> Outcome {
     }
     let is_continued = |branch: &crate::tree::Branch| {
         branch.has_head
-            || branch.points.last_key_value().is_some_and(|(_, last)| last.children.len() != 1)
+            || branch
+                .points
+                .last_key_value()
+                .is_some_and(|(_, last)| last.snapshot.is_some() || last.children.len() > 1)
     };
     match seen.len() as u64 == state.tree.placed && state.tree.branches.values().all(is_continued) {
         true => Ok(()),
