@@ -36,6 +36,11 @@ impl Io {
         }
     }
 
+    /// As [`new`](Self::new), for so few operations that an io_uring would cost more than it saves.
+    pub fn without_ring(waker: Waker) -> Self {
+        Self { ring_refused: true, ..Self::new(waker) }
+    }
+
     /// Makes what [`write_now`](crate::Channel::write_now) has stored visible to other threads.
     #[inline]
     pub fn publish(&self) {

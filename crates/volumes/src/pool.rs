@@ -78,7 +78,7 @@ impl Pool {
 
     /// The identifier and the name of the pool on a disk, if there is one. It reads only the label.
     pub fn probe(disk: &Arc<dyn Backend>) -> Result<Option<(Uuid, String)>, Error> {
-        let port = Port::open(disk)?;
+        let port = Port::open_briefly(disk)?;
         match port.block_on(recovery::read_label(&port, disk)) {
             Ok(label) => Ok(Some((label.uuid, label.name))),
             Err(Error::NotAPool(_)) => Ok(None),

@@ -56,8 +56,18 @@ struct Queue {
 
 impl Port {
     pub(crate) fn open(disk: &Arc<dyn Backend>) -> io::Result<Self> {
+        Self::with(disk, false)
+    }
+
+    /// As [`open`](Self::open), for a few operations.
+    pub(crate) fn open_briefly(disk: &Arc<dyn Backend>) -> io::Result<Self> {
+        Self::with(disk, true)
+    }
+
+    fn with(disk: &Arc<dyn Backend>, is_brief: bool) -> io::Result<Self> {
         let reactor = Reactor::new()?;
-        let mut io = Io::new(reactor.waker().clone());
+        let waker = reactor.waker().clone();
+        let mut io = if is_brief { Io::without_ring(waker) } else { Io::new(waker) };
         let queue = Queue {
             channel: Arc::clone(disk).open(&mut io)?,
             io,
