@@ -105,7 +105,7 @@ impl Upkeep {
             let is_timed = state.phase == Phase::Running
                 && !state.read_only
                 && state.fault.is_none()
-                && !state.is_settled()
+                && !(state.is_settled() && state.sweeps.covered.is_empty())
                 && !state.settling.is_active();
             let now = Instant::now();
             deadline = is_timed.then(|| deadline.unwrap_or(now + SETTLE_INTERVAL));

@@ -12,7 +12,7 @@ const MOST_DEPTH: u32 = 32;
 /// Drops what nothing sees of a cluster in a branch. Adds to `work` what that took.
 pub(super) fn tidy(state: &mut State, id: u64, cluster: u32, work: &mut usize) {
     let mut changed = Vec::new();
-    let mut walk = Walk { state, cluster, work };
+    let mut walk = Walk { state, cluster, work, met_unsettled: false };
     walk.versions(id, 0, &mut |version, wanted| {
         let mut kept = *version;
         if version.valid & wanted == 0 && !state.traffic.is_filling(version.place) {
@@ -24,6 +24,9 @@ pub(super) fn tidy(state: &mut State, id: u64, cluster: u32, work: &mut usize) {
             changed.push((*version, kept));
         }
     });
+    if walk.met_unsettled {
+        state.covered(id, cluster);
+    }
     // The oldest goes first, so that no crash uncovers it.
     for (version, mut kept) in changed.into_iter().rev() {
         kept.zero = state.tree.beneath(id, &kept, kept.zero);
@@ -50,6 +53,8 @@ struct Walk<'a> {
     state: &'a State,
     cluster: u32,
     work: &'a mut usize,
+    /// Less may be seen once the journal is settled.
+    met_unsettled: bool,
 }
 
 impl Walk<'_> {
@@ -64,6 +69,7 @@ impl Walk<'_> {
             visit(version, wanted);
             // A power cut may undo a write that is not settled, and show what it hid.
             let unsettled = self.state.settling.unsettled(version.place);
+            self.met_unsettled |= unsettled != 0;
             wanted &= !(version.valid & !unsettled | version.zero);
             end = version.epoch;
         }
