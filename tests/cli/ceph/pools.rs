@@ -4,6 +4,7 @@ use std::fs;
 
 use longbus_host::Reserve;
 use longbus_host::wire::Status;
+use longbus_testing::eventually;
 use serde_json::json;
 
 use super::rig::{Gateway, NQN, cluster_file, run, run_json};
@@ -80,8 +81,11 @@ fn volumes_snapshots_and_clones_are_cephs_own() {
     for line in ["volume delete p/c", "volume delete p/d", "pool delete p"] {
         server.command(line);
     }
-    let objects = String::from_utf8(run("rados --pool rbd --namespace own ls")).unwrap();
-    assert!(!objects.contains("rbd_data") && !objects.contains("longbus."), "{objects}");
+    // The OSD trims the objects of deleted snapshots in the background.
+    eventually(|| {
+        let objects = String::from_utf8(run("rados --pool rbd --namespace own ls")).unwrap();
+        !objects.contains("rbd_data") && !objects.contains("longbus.")
+    });
 }
 
 #[test]
