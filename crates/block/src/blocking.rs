@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use longbus_memory::{Buffer, Buffers};
-use longbus_reactor::{Events, Reactor};
+use longbus_reactor::{Events, Reactor, Waker};
 
 use crate::{Backend, Channel, Completion, Error, Io, Op, OpKind, Submitted};
 
@@ -22,8 +22,17 @@ pub struct BlockingChannel {
 impl BlockingChannel {
     /// Opens a channel, with an [`Io`] of its own.
     pub fn open(disk: &Arc<dyn Backend>) -> io::Result<Self> {
+        Self::with(disk, Io::new)
+    }
+
+    /// As [`open`](Self::open), for a few operations.
+    pub(crate) fn open_briefly(disk: &Arc<dyn Backend>) -> io::Result<Self> {
+        Self::with(disk, Io::without_ring)
+    }
+
+    fn with(disk: &Arc<dyn Backend>, make_io: fn(Waker) -> Io) -> io::Result<Self> {
         let reactor = Reactor::new()?;
-        let mut io = Io::new(reactor.waker().clone());
+        let mut io = make_io(reactor.waker().clone());
         let channel = Arc::clone(disk).open(&mut io)?;
         Ok(Self { channel, io, reactor })
     }

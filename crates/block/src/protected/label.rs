@@ -64,7 +64,7 @@ impl ProtectedDisk {
         if disk.info().size_bytes < LABEL_BYTES.into() {
             return Ok(None);
         }
-        Ok(line_of(&BlockingChannel::open(disk)?.read(0, LABEL_BYTES as usize)?))
+        Ok(line_of(&BlockingChannel::open_briefly(disk)?.read(0, LABEL_BYTES as usize)?))
     }
 
     /// Erases a disk, and labels it. If this is interrupted, the disk is either as it was, or has
