@@ -115,9 +115,10 @@ impl PollGroup {
 
     /// Returns whether a command that has reached this machine conflicts with the inquiry's changes.
     fn inquire(&mut self, namespace: &Arc<Namespace>, inquiry: &Inquiry) -> bool {
-        // Its sockets cannot be read now.
+        // Its sockets cannot be read now. A successor that has none yet must not hold up the writes
+        // that its predecessor waits for.
         if self.core.paused {
-            return true;
+            return self.pause.saved || !self.core.queues.is_empty();
         }
         let hosts = inquiry.hosts();
         let queues = self.core.queues.select(|queue| {

@@ -11,7 +11,7 @@ use super::PollGroup;
 use super::migrate::start_restored;
 use super::order::{HandoverStep, Mail, Order};
 use crate::admission::Admission;
-use crate::model::Barrier;
+use crate::model::{Barrier, Message};
 
 /// How often a paused group looks again while somebody waits for it.
 const LOOK_INTERVAL: Duration = Duration::from_millis(1);
@@ -19,6 +19,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(super) struct Pause {
     frozen: bool,
+    /// Its queues have been saved, so another target may have their commands by now.
+    pub saved: bool,
     /// Who waits until no command is half done.
     waiting: Vec<Barrier>,
     postponed: Vec<Mail>,
@@ -32,8 +34,11 @@ impl Pause {
 
     /// Returns mail unless it has to wait until the group resumes.
     pub fn unless_postponed(&mut self, mail: Mail) -> Option<Mail> {
-        let is_urgent =
-            matches!(mail, Mail::Order(Order::Handover(_) | Order::Stop(_) | Order::Statistics(_)));
+        let is_urgent = matches!(
+            mail,
+            Mail::Order(Order::Handover(_) | Order::Stop(_) | Order::Statistics(_))
+                | Mail::Message(Message::Inquire(..))
+        );
         if is_urgent || !self.frozen {
             return Some(mail);
         }
@@ -80,6 +85,7 @@ impl PollGroup {
             HandoverStep::Save(reply) => {
                 self.deliver();
                 self.core.views.io.publish();
+                self.pause.saved = true;
                 self.pause.frozen = true;
                 drop(reply.send(self.save_queues()));
             }
